@@ -1,0 +1,84 @@
+"""What a job asks for, and how its workers share a cluster. Pure arithmetic, checked before anything starts."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from arcray.core.errors import UserError, suggest
+
+Device = Literal["auto", "cpu", "gpu"]
+
+DEFAULT_WAIT = 1200.0
+MAX_WORKERS = 4096
+
+# glibc hands every large activation back to the kernel and faults it in again on the next step. One arena,
+# because Ray runs our code off the main thread, whose arenas ignore the two thresholds.
+KEEP_HEAP_ENV = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+}
+
+
+@dataclass(frozen=True)
+class Compute:
+    """`workers` None means one for each GPU, or one for each node on CPUs. `wait` is in seconds."""
+
+    workers: int | None = None
+    device: Device = "auto"
+    wait: float = DEFAULT_WAIT
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
+            raise UserError(f"--workers is {self.workers}; it must be from 1 to {MAX_WORKERS}.")
+        if self.device not in get_args(Device):
+            raise UserError(f"Unknown device '{self.device}'. {suggest(self.device, get_args(Device))}")
+        if not self.wait >= 0:
+            raise UserError(f"--wait is {self.wait}; it must be 0 seconds or more.")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`count` workers, each reserving `cpus` and `gpus` from Ray and computing on `threads` threads."""
+
+    count: int
+    cpus: float
+    gpus: float
+    threads: int
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The resources that a job may use."""
+
+    node_cpus: tuple[int, ...]
+    gpus: int
+    on_gpu: bool
+    workers: int | None = None
+    """The count that the user asked for."""
+    private: bool = False
+    """True if arcray started it, on this machine alone."""
+
+    @property
+    def cpus(self) -> int:
+        return sum(self.node_cpus)
+
+    def place(self, count: int | None = None) -> Placement:
+        """Fit `count` workers (by default, what the user asked for) and leave whole CPUs free for Ray Data.
+
+        Ray Data gets no task scheduled unless one whole CPU is unreserved, so reservations are fractions where
+        they must be. Decoding is a small part of a CPU job, so its workers compute on every core all the same.
+        """
+        count = count or self.workers or (self.gpus if self.on_gpu else len(self.node_cpus))
+        per_node = math.ceil(count / len(self.node_cpus))
+        smallest = min(self.node_cpus)
+        room = (smallest - max(1, smallest // 4)) or 0.5
+        cpus = _reservable(room / per_node)
+        if self.on_gpu:
+            return Placement(count, min(cpus, 1.0), _reservable(min(self.gpus / count, 1.0)), threads=1)
+        return Placement(count, cpus, gpus=0.0, threads=max(1, smallest // per_node))
+
+
+def _reservable(amount: float) -> float:
+    """Ray takes whole numbers, or fractions of one in steps of 0.0001."""
+    return float(math.floor(amount)) if amount >= 1 else max(math.floor(amount * 1e4), 1) / 1e4

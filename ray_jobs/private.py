@@ -1,0 +1,65 @@
+"""A Ray instance on this machine that listens on loopback only and contacts nothing."""
+
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._private.authentication_test_utils import reset_auth_token_state
+from ray._private.utils import get_num_cpus
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# Ray keeps the token of a process's first instance, so later ones use the same.
+_TOKEN = secrets.token_hex(32)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray's services on 127.0.0.1
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    }
+    # Ray read these when it was imported, which may have been long before this call.
+    flags = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    real_home = str(Path.home())
+    with tempfile.TemporaryDirectory(prefix="arcray-home-") as home, _environment(settings):
+        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        reset_auth_token_state()
+        # Without this file in its home, every Ray head queries the clouds' metadata addresses.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        try:
+            with _environment({"HOME": home}):
+                ray.init(
+                    address="local",
+                    num_cpus=max(2, int(get_num_cpus())),  # one for the workers and one for Ray Data
+                    include_dashboard=False,
+                    configure_logging=False,
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                )
+            yield
+        finally:
+            ray.shutdown()
+            ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = flags
