@@ -36,4 +36,5 @@ def log_worker_output() -> None:
         for line in batch.get("lines", ()):
             logging.getLogger("ray").warning("(pid %s) %s", batch.get("pid"), line)
 
+    global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
     global_worker_stdstream_dispatcher.add_handler("ray_print_logs", log)

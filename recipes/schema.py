@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -118,7 +118,7 @@ class Geometry(Section):
 
 class Stage(Geometry):
     data: dict[str, Positive] = {}
-    """`NAME` or `NAME/SUBSET` of each data set, with the passes over it in one epoch. Empty means all, once each."""
+    """`NAME` or `NAME/SUBSET`, a list of them, or a map to the passes over each in an epoch. Empty means all sets."""
     holdout: bool = True
     """Keep the validation photos out. False trains on them too, so this stage and later ones are not validated."""
     epochs: Count = 10
@@ -163,6 +163,12 @@ class Stage(Geometry):
     """Recompute the backbone's activations in the backward pass, to save memory."""
     sync_batch_norm: bool = False
     """Take BatchNorm statistics over all GPUs. CPU workers always use their own."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _once_each(cls, value: object) -> object:
+        names = [value] if isinstance(value, str) else value
+        return dict.fromkeys(map(str, names), 1.0) if isinstance(names, list) else value
 
     @property
     def geometry(self) -> Geometry:
@@ -212,6 +218,8 @@ class Runtime(Section):
     """`auto` compiles a stage on GPUs if it is long enough to repay the wait."""
     checkpoint_minutes: Positive = 10.0
     """Time between checkpoints within an epoch. One is also written when each epoch ends."""
+    cache_dir: str | None = None
+    """Where `cached_views` are kept. Null means `~/.cache/arcray`, or the run folder on a cluster."""
 
 
 class Member(Section):
@@ -219,6 +227,8 @@ class Member(Section):
     """The recipe that trains this member. Null means the member's own name."""
     model: str | None = None
     """A finished run or model folder to take in place of training."""
+    overrides: list[str] = []
+    """`KEY=VALUE` settings for that recipe, as `--set` takes them."""
     weight: Positive = 1.0
     """Its factor in the combination."""
 

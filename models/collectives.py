@@ -1,0 +1,70 @@
+"""What the workers of a process group exchange. Without a group, each call acts for a lone worker."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def barrier() -> None:
+    if world_size() > 1:
+        dist.barrier()
+
+
+def total(value: Tensor) -> Tensor:
+    """The sum over workers, in place."""
+    if world_size() > 1:
+        dist.all_reduce(value)
+    return value
+
+
+def copy_from_first(values: list[Tensor]) -> None:
+    if world_size() > 1:
+        for value in values:
+            dist.broadcast(value, 0)
+
+
+def gather_objects(value: T) -> list[T]:
+    """Every worker's `value`, by rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def gather(value: Tensor) -> list[Tensor]:
+    """Every worker's `value`, by rank. Gradients reach this worker's own entry only."""
+    if world_size() == 1:
+        return [value]
+    values = [torch.empty_like(value) for _ in range(world_size())]
+    dist.all_gather(values, value.detach().contiguous())
+    values[rank()] = value
+    return values
+
+
+class _GatherEmbeddings(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        return torch.cat(gather(local))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # Each class shard saw every embedding, so their gradients add. The factor undoes DDP's averaging.
+        return total(gradient.contiguous().clone()).chunk(world_size())[rank()] * world_size()
+
+
+def gather_embeddings(local: Tensor) -> Tensor:
+    """All workers' rows, joined, for a loss that every worker computes whole and a network wrapped in DDP."""
+    joined: Tensor = _GatherEmbeddings.apply(local) if world_size() > 1 else local
+    return joined

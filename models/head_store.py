@@ -1,0 +1,51 @@
+"""The `head/` folder: class labels, and tensors with one row a class, in one file for each worker that wrote it.
+
+Rows are read back by label, so neither the worker count nor the set of classes has to stay the same.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from arcray.core.storage import read_record, write_record
+from arcray.models import collectives
+from arcray.models.head import class_range
+
+
+def save_head(folder: Path, labels: pa.Array, tensors: Mapping[str, Tensor]) -> None:
+    """Every worker calls this with its shard's rows, into a folder that is not yet visible."""
+    rank, world = collectives.rank(), collectives.world_size()
+    files = [f"centres-{shard:05d}.safetensors" for shard in range(world)]
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, folder / files[rank])
+    if rank == 0:
+        pq.write_table(pa.table({"label": labels}), folder / "labels.parquet")
+        ranges = [class_range(len(labels), shard, world) for shard in range(world)]
+        shards = [{"file": file, "start": r.start, "stop": r.stop} for file, r in zip(files, ranges, strict=True)]
+        write_record(folder / "head.json", "head", {"shards": shards})
+
+
+def head_labels(folder: Path) -> pa.Array:
+    return pq.read_table(folder / "labels.parquet")["label"].combine_chunks()
+
+
+@torch.no_grad()
+def load_head_rows(folder: Path, labels: pa.Array, into: Mapping[str, Tensor]) -> None:
+    """Overwrite the rows of `into` (one for each of `labels`) whose label the stored head knows."""
+    stored = pc.index_in(labels, head_labels(folder).cast(labels.type)).fill_null(-1).to_numpy().astype(np.int64)
+    for shard in read_record(folder / "head.json", "head")["shards"]:
+        rows = np.flatnonzero((stored >= shard["start"]) & (stored < shard["stop"]))
+        if len(rows):
+            wanted = stored[rows] - shard["start"]
+            with safe_open(folder / shard["file"], "pt") as file:
+                for name, tensor in into.items():
+                    span = file.get_slice(name)[int(wanted.min()) : int(wanted.max()) + 1]
+                    tensor[torch.from_numpy(rows)] = span[torch.from_numpy(wanted - wanted.min())].to(tensor.device)

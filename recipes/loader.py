@@ -1,0 +1,156 @@
+"""From a name or a file to a checked recipe: its bases, then `stage_defaults`, then `--set` overrides."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from arcray.core.errors import UserError, suggest
+from arcray.core.storage import PathLike, locate
+from arcray.recipes.schema import Recipe
+from arcray.recipes.yaml_text import MAX_BYTES, parse_yaml
+
+Tree = dict[str, Any]
+
+_SHIPPED = Path(__file__).parent
+_NAMED = ("stages", "members")
+_FILE_KEYS = ("base", "stage_defaults")
+_SUFFIXES = (".yaml", ".yml")
+
+
+def shipped_names() -> list[str]:
+    """The recipes that come with arcray. Files that start with `_` are only bases for these."""
+    return sorted(path.stem for path in _SHIPPED.glob("[!_]*.yaml"))
+
+
+def load_recipe(recipe: PathLike | Recipe, overrides: Sequence[str] = ()) -> Recipe:
+    if isinstance(recipe, Recipe):
+        source, tree = "The recipe", recipe.model_dump()
+    else:
+        source, tree = f"Recipe {recipe}", _read(_find(str(recipe), Path.cwd()), ())
+    defaults = tree.pop("stage_defaults", None) or {}
+    if isinstance(stages := tree.get("stages"), dict):
+        tree["stages"] = {name: _merge(defaults, stage) for name, stage in stages.items() if stage is not None}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"--set {override} has no value. Write KEY=VALUE, such as loss.scale=30.")
+        _assign(tree, key.strip().split("."), parse_yaml(text, f"--set {key}"), ())
+    _anchor_paths(tree, Path.cwd())
+    for group in _NAMED:
+        if isinstance(tree.get(group), dict):
+            tree[group] = {name: item for name, item in tree[group].items() if item is not None}
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(f"{source}: " + "\n  ".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+
+def load_members(recipe: Recipe) -> dict[str, Recipe]:
+    """The recipes of the ensemble's members that have yet to be trained."""
+    members = {
+        name: load_recipe(member.recipe or name, member.overrides)
+        for name, member in recipe.members.items()
+        if member.model is None
+    }
+    if nested := [name for name, member in members.items() if member.members]:
+        raise UserError(f"Member '{nested[0]}' is itself an ensemble. List its members here instead.")
+    return members
+
+
+def recipe_yaml(recipe: Recipe) -> str:
+    """Every setting, as a file that `load_recipe` reads back to the same recipe."""
+    return yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def _find(name: str, folder: Path) -> Path:
+    shipped = _SHIPPED / f"{name}.yaml"
+    if Path(name).name == name and shipped.is_file():
+        return shipped
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path.resolve()
+    if name.endswith(_SUFFIXES) or Path(name).name != name:
+        raise UserError(f"There is no recipe file {path}.")
+    raise UserError(f"There is no recipe '{name}'. {suggest(name, shipped_names())}")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Tree:
+    if path in children:
+        raise UserError(f"{path} is its own base. Break the circle of `base:` lines.")
+    with path.open("rb") as file:
+        tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold settings, such as `base: default`.")
+    _anchor_paths(tree, path.parent)
+    base = tree.pop("base", None)
+    if base is None:
+        return tree
+    merged: Tree = _merge(_read(_find(str(base), path.parent), (*children, path)), tree)
+    return merged
+
+
+def _anchor_paths(tree: Tree, folder: Path) -> None:
+    """Make the paths in `tree` absolute, so that they mean the same from any working directory."""
+    members = tree["members"].values() if isinstance(tree.get("members"), dict) else ()
+    places = [(tree.get("model"), "weights"), (tree.get("runtime"), "cache_dir")]
+    for section, key in places + [(member, key) for member in members for key in ("model", "recipe")]:
+        value = section.get(key) if isinstance(section, dict) else None
+        if section and isinstance(value, str) and (key != "recipe" or value.endswith(_SUFFIXES)):
+            section[key] = str(locate(value if "://" in value else folder / Path(value).expanduser()))
+
+
+def _merge(base: Any, change: Any) -> Any:
+    """Maps merge key by key, except a stage's `data`, which is one choice; anything else is replaced."""
+    if not (isinstance(base, dict) and isinstance(change, dict)):
+        return copy.deepcopy(change)
+    merged = {key: _merge(None if key == "data" else base.get(key), value) for key, value in change.items()}
+    return copy.deepcopy(base) | merged
+
+
+def _assign(node: Any, keys: list[str], value: Any, above: tuple[str, ...]) -> None:
+    if not isinstance(node, dict):
+        raise UserError(f"--set {'.'.join([*above, *keys])}: {'.'.join(above)} is one value. Set it whole.")
+    key, rest = keys[0], keys[1:]
+    chosen = [key]
+    if len(above) == 1 and above[0] in _NAMED and key not in node:
+        if key == "*" and node:
+            chosen = list(node)
+        elif key.isdecimal() and int(key) < len(node):
+            chosen = [list(node)[int(key)]]
+        elif rest or value is None:
+            raise UserError(f"--set: the recipe has no {above[0]}.{key}. {suggest(key, map(str, node))}")
+    for name in chosen:
+        if rest:
+            _assign(node.setdefault(name, {}), rest, value, (*above, name))
+        else:
+            node[name] = _merge(None if name == "data" else node.get(name), value)
+
+
+def _sections(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in _sections(argument)]
+
+
+def _keys_at(location: Sequence[int | str]) -> list[str]:
+    section: type[BaseModel] = Recipe
+    for step in location:
+        if isinstance(step, str) and step in section.model_fields:
+            section = (_sections(section.model_fields[step].annotation) or [section])[0]
+    return [*section.model_fields, *(() if location else _FILE_KEYS)]
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    location = problem["loc"]
+    key = ".".join(map(str, location))
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key '{key}'. {suggest(str(location[-1]), _keys_at(location[:-1]))}"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    return f"{key} is {problem['input']!r:.80}. {problem['msg']}."

@@ -1,0 +1,58 @@
+"""YAML as recipes use it: `1e-4` is a number, a repeated key is a mistake, and size is bounded."""
+
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import yaml
+
+from arcray.core.errors import UserError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 50_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads a float only with a point and a signed exponent.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def _check_extent(root: yaml.Node | None, source: str) -> None:
+    """Walk the document with its aliases expanded, which is where a short text can become huge or endless."""
+    waiting, visited = [(root, 0)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        visited += 1
+        if depth > MAX_DEPTH or visited > MAX_VALUES:
+            raise UserError(f"{source} is nested over {MAX_DEPTH} deep or holds over {MAX_VALUES:,} values.")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            waiting += [(item, depth + 1) for pair in node.value for item in pair]
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{source} is larger than the {MAX_BYTES // 1024} KB that a recipe may be.")
+    try:
+        _check_extent(yaml.compose(text, _Loader), source)
+        return yaml.load(text, _Loader)
+    except RecursionError:
+        raise UserError(f"{source} is nested over {MAX_DEPTH} deep.") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{source} is not UTF-8 text at byte {error.position}. Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{line} is not valid YAML: {error.problem}.") from None
+    except ValueError as error:
+        raise UserError(f"{source} is not valid YAML: {error}.") from None

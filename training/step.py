@@ -1,0 +1,113 @@
+"""One optimiser step. Nothing here waits for the device."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from arcray.models import collectives
+from arcray.models.head import MarginHead
+from arcray.models.network import Network
+from arcray.models.precision import autocast_dtype
+from arcray.recipes.schema import Runtime, Stage
+from arcray.training.optimizer import Optimizer
+
+
+def configure(network: Network, stage: Stage) -> None:
+    """Put `network` in the training mode that the stage asks for."""
+    network.set_trainable([part for part in stage.train if part != "head"], stage.last_blocks)
+    network.set_checkpointing(stage.activation_checkpointing)
+    network.train()
+
+
+class Embed(nn.Module):
+    """The network over a feed's batch: uint8 (N, S, S, 3) pixels, or (N, W) cached features."""
+
+    def __init__(self, network: Network, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.network, self._dtype = network, dtype
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, self._dtype, enabled=self._dtype is not None):
+            # The permuted view is already channels-last, so the pixels are never rearranged.
+            features = self.network.features(inputs.permute(0, 3, 1, 2)) if inputs.ndim == 4 else inputs
+            return self.network.project(features)
+
+
+def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """A copy, since the object store's arrays are read-only; for a GPU it is pinned and sent without waiting."""
+    staged = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=device.type == "cuda")
+    np.copyto(staged.numpy(), array)
+    return staged.to(device, non_blocking=True)
+
+
+class _StatisticsGuard:
+    """Undoes what a non-finite step did to BatchNorm's running statistics."""
+
+    def __init__(self, network: Network) -> None:
+        moving = [module for module in network.modules() if module.training]
+        self._buffers = [b for module in moving for name, b in module.named_buffers(recurse=False) if "running" in name]
+        self._sizes = [buffer.numel() for buffer in self._buffers]
+
+    def snapshot(self) -> Tensor | None:
+        return torch.cat(self._buffers) if self._buffers else None
+
+    def restore(self, before: Tensor | None, skipped: Tensor) -> None:
+        if before is not None:
+            after = torch.cat(self._buffers)
+            kept = torch.where(skipped | ~after.isfinite(), before, after)
+            torch._foreach_copy_(self._buffers, kept.split(self._sizes))
+
+
+class TrainStep:
+    """Owns what a stage trains. Its tallies stay on the device until the loop asks for them."""
+
+    def __init__(
+        self, network: Network, head: MarginHead, stage: Stage, runtime: Runtime, *, accumulation: int, compiled: bool
+    ) -> None:
+        device = head.centres.device
+        self._accumulation, self._batch_size = accumulation, stage.batch_size
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+            # The head stays in fp32: TF32 is as fast as bf16 there, without casting 500 MB of centres each step.
+            torch.set_float32_matmul_precision("highest" if runtime.precision == "fp32" else "high")
+            if stage.sync_batch_norm and collectives.world_size() > 1:
+                convert_sync_batchnorm(network)
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        configure(network, stage)
+        head.active.requires_grad_("head" in stage.train)
+        self.network, self.head, self.optimizer = network, head, Optimizer(network, head, stage)
+        self._guard = _StatisticsGuard(network)
+        dtype = autocast_dtype(device, network, training=True, precision=runtime.precision)
+        self._embed: nn.Module = Embed(network, dtype)
+        if collectives.world_size() > 1 and any(p.requires_grad for p in network.parameters()):
+            self._embed = DistributedDataParallel(self._embed, broadcast_buffers=False, gradient_as_bucket_view=True)
+        if compiled:
+            torch.compiler.reset()  # or each stage would count against the limit on recompiling
+            self._embed.compile(dynamic=False)
+            head.shard_terms = torch.compile(head.shard_terms, dynamic=False)  # type: ignore[method-assign]
+        self.tallies = torch.zeros(3, device=device)
+        """Since they were last zeroed: the sum of finite losses, steps skipped, and steps where this worker's own
+        embeddings were not finite."""
+
+    def __call__(self, inputs: Tensor, targets: Tensor, rate_factor: float) -> None:
+        """Train on this worker's share of one global batch."""
+        statistics = self._guard.snapshot()
+        total, own = self.tallies.new_zeros(()), self.tallies.new_zeros(())
+        pieces = list(zip(inputs.chunk(self._accumulation), targets.chunk(self._accumulation), strict=True))
+        with self.optimizer.classes_for(targets):
+            for count, (piece, piece_targets) in enumerate(pieces, 1):
+                waits = count < len(pieces) and isinstance(self._embed, DistributedDataParallel)
+                with self._embed.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                    embeddings = self._embed(piece)
+                    loss = self.head(embeddings, piece_targets)
+                    # By the full batch size, so that an epoch's short last batch weighs each image the same.
+                    (loss / self._batch_size).backward()
+                total, own = total + loss.detach(), own + embeddings.detach().sum()
+            skipped = self.optimizer.step(rate_factor, total)
+        self._guard.restore(statistics, skipped)
+        self.tallies += torch.stack([torch.where(skipped, 0.0, total), skipped.float(), (~own.isfinite()).float()])
