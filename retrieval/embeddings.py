@@ -1,0 +1,172 @@
+"""Reading a set of embeddings: a folder that `arcray embed` wrote, or Parquet from any other tool."""
+
+import json
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from arcray.core.errors import UserError
+from arcray.core.storage import PathLike, locate, read_record
+from arcray.retrieval.arrays import Floats, check_ids, examples, text
+from arcray.retrieval.vectors import ParquetVectors, read_into
+
+META_FILE = "_meta.json"
+SKIPPED_KEY = b"arcray.skipped"
+"""A part's Parquet metadata holds [id, reason] for its skipped images, so that both appear in one atomic write."""
+
+
+@dataclass(frozen=True)
+class Meta:
+    """What `_meta.json` says. Files from other tools have the defaults."""
+
+    model: str | None = None
+    inputs: str | None = None
+    rerank: str = "none"
+    members: tuple[int, ...] = ()
+    """The width of each member of a concatenated ensemble."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """Ids and labels in memory; the vectors stay on disk."""
+
+    path: Path
+    meta: Meta
+    vectors: ParquetVectors
+    ids: pa.Array
+    labels: pa.Array | None
+    skipped: pa.Table
+    """`id` and `reason` of the images that have no vector."""
+
+    @property
+    def count(self) -> int:
+        return self.vectors.count
+
+    @property
+    def dim(self) -> int:
+        return self.vectors.dim
+
+    def read(self, start: int = 0, stop: int | None = None) -> Floats:
+        """float32 unit vectors of the rows [start:stop]."""
+        rows = range(self.count)[start:stop]
+        return read_into(np.empty((len(rows), self.dim), np.float32), self.vectors, rows.start)
+
+    def same_set(self, other: "Embeddings") -> bool:
+        """Whether both are the same files, or were embedded from the same images."""
+        if [file.resolve() for file in self.vectors.files] == [file.resolve() for file in other.vectors.files]:
+            return True
+        return self.meta.inputs is not None and self.meta.inputs == other.meta.inputs and self.ids.equals(other.ids)
+
+    def require_labels(self) -> pa.Array:
+        if self.labels is None:
+            raise UserError(f"{self.path} has no labels. Give --train the embeddings of labelled photos.")
+        if self.labels.null_count:
+            unlabelled = examples(self.ids.filter(self.labels.is_null()))
+            raise UserError(f"{self.path} has no label for {unlabelled}. Every row of --train needs one.")
+        return self.labels
+
+
+def open_embeddings(path: PathLike) -> Embeddings:
+    """Open and check a folder of Parquet files, or one such file."""
+    path = locate(path)
+    record = _finished_record(path)
+    files = _parquet_files(path)
+    parts = [_read_part(file) for file in files]
+    ids = text(pa.chunked_array([part.ids for part in parts]))
+    if record and record.get("count") != len(ids):
+        raise UserError(
+            f"{path} holds {len(ids):,} embeddings, but {META_FILE} records {record.get('count')}: "
+            "files were added or removed. Embed into a new folder."
+        )
+    if not len(ids):
+        raise UserError(f"{path} holds no embeddings.")
+    check_ids(ids, path)
+    labels = text(pa.chunked_array([part.labels for part in parts]))
+    dim = next(part.dim for part in parts if len(part.ids))
+    vectors = ParquetVectors(files, tuple(len(part.ids) for part in parts), dim)
+    if not record:
+        # Reading checks each vector. Our own writer has done so already, which spares a pass over many gigabytes.
+        deque(vectors.blocks(0, vectors.count), maxlen=0)
+    meta = Meta(record.get("model"), record.get("inputs"), record.get("rerank", "none"), (*record.get("members", ()),))
+    skipped = [entry for part in parts for entry in part.skipped]
+    skipped_table = pa.table({"id": text([s[0] for s in skipped]), "reason": text([s[1] for s in skipped])})
+    return Embeddings(path, meta, vectors, ids, labels if labels.null_count < len(labels) else None, skipped_table)
+
+
+def check_comparable(sets: Sequence[Embeddings]) -> None:
+    """Refuse sets whose cosines would mean nothing."""
+    for other in sets[1:]:
+        if other.dim != sets[0].dim:
+            raise UserError(
+                f"{sets[0].path} has {sets[0].dim} values in each embedding and {other.path} has {other.dim}. "
+                "Embed both with one model."
+            )
+    known = [each for each in sets if each.meta.model]
+    for other in known[1:]:
+        if other.meta.model != known[0].meta.model:
+            raise UserError(
+                f"{known[0].path} and {other.path} come from different models or settings "
+                f"({known[0].meta.model} and {other.meta.model}). Embed both in the same way."
+            )
+
+
+def _finished_record(path: Path) -> dict[str, Any]:
+    if not (path / META_FILE).exists():
+        return {}
+    record = read_record(path / META_FILE, "embeddings")
+    if not record.get("complete"):
+        raise UserError(f"{path} is unfinished. Run the same `arcray embed` command again to complete it.")
+    return record
+
+
+def _parquet_files(path: Path) -> tuple[Path, ...]:
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a folder that `arcray embed` wrote, or a Parquet file.")
+    if not path.is_dir():
+        return (path,)
+    files = sorted(p for p in path.iterdir() if p.suffix.lower() in (".parquet", ".pq") and p.name[0] not in "._")
+    if not files:
+        raise UserError(f"{path} holds no .parquet files. To turn images into embeddings, run `arcray embed`.")
+    return tuple(files)
+
+
+@dataclass(frozen=True)
+class _Part:
+    ids: pa.Array
+    labels: pa.Array
+    dim: int
+    skipped: list[list[str]]
+
+
+def _read_part(file: Path) -> _Part:
+    try:
+        with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
+            schema = parquet.schema_arrow
+            _check_schema(file, schema)
+            table = parquet.read([name for name in ("id", "label") if name in schema.names])
+            labels = text(table["label"]) if "label" in schema.names else pa.nulls(len(table), pa.string())
+            dim = getattr(schema.field("embedding").type, "list_size", 0)
+            if len(table) and not dim:
+                dim = len(next(parquet.iter_batches(1, columns=["embedding"]))[0][0].as_py() or ())
+                if not dim:
+                    raise UserError(f"{file}: the embedding of {examples(table['id'][:1])} is empty. Remove that row.")
+            return _Part(text(table["id"]), labels, dim, json.loads((schema.metadata or {}).get(SKIPPED_KEY, "[]")))
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"Cannot read {file} as Parquet embeddings: {error}") from error
+
+
+def _check_schema(file: Path, schema: pa.Schema) -> None:
+    if schema.names.count("id") != 1 or schema.names.count("embedding") != 1:
+        raise UserError(f"{file} needs the columns id and embedding, but has: {', '.join(schema.names)}.")
+    if pa.types.is_floating(schema.field("id").type):
+        raise UserError(f"{file}: the ids are floating-point numbers, which may have lost digits. Store them as text.")
+    kind = schema.field("embedding").type
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if not is_list or not (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)):
+        raise UserError(f"{file}: the embedding column has the type {kind}. Store each one as a list of floats.")

@@ -1,0 +1,42 @@
+"""Ranked lists, and the one order that they all follow: falling score, then rising gallery row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from arcray.retrieval.arrays import Bools, Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """The best gallery rows for each query, best first. A gallery smaller than k gives fewer columns, not padding."""
+
+    rows: Ints
+    """int64 [queries, k]"""
+    scores: Floats
+    """float32 [queries, k]"""
+
+    @classmethod
+    def empty(cls, queries: int) -> "Ranking":
+        return cls(np.empty((queries, 0), np.int64), np.empty((queries, 0), np.float32))
+
+    @classmethod
+    def stack(cls, parts: Sequence["Ranking"]) -> "Ranking":
+        """The rankings of successive chunks of queries as one."""
+        return cls(np.concatenate([part.rows for part in parts]), np.concatenate([part.scores for part in parts]))
+
+    def pick(self, columns: Ints) -> "Ranking":
+        return Ranking(np.take_along_axis(self.rows, columns, 1), np.take_along_axis(self.scores, columns, 1))
+
+    def drop_one(self, unwanted: Bools) -> "Ranking":
+        """One column fewer: each query loses its unwanted entry, or its last if it has none."""
+        return self.pick(np.argsort(unwanted, axis=1, kind="stable")[:, :-1])
+
+
+def merge(parts: Sequence[Ranking], k: int) -> Ranking:
+    """The best k of several lists for the same queries. A row that is listed twice keeps its higher score."""
+    joined = Ranking(np.hstack([part.rows for part in parts]), np.hstack([part.scores for part in parts]))
+    by_row = joined.pick(np.lexsort((-joined.scores, joined.rows), axis=1))
+    by_row.scores[:, 1:][by_row.rows[:, 1:] == by_row.rows[:, :-1]] = -np.inf
+    return by_row.pick(np.argsort(-by_row.scores, axis=1, kind="stable")[:, :k])

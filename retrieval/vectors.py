@@ -1,0 +1,129 @@
+"""Sources of unit vectors that can be read a range of rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from arcray.core.errors import UserError
+from arcray.retrieval.arrays import Bools, Floats, examples
+
+BLOCK_VALUES = 2**20
+
+
+class VectorSource(Protocol):
+    """Shards receive a source and read their own rows from it."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def dim(self) -> int: ...
+
+    def blocks(self, start: int, stop: int) -> Iterator[Floats]:
+        """Rows `start` to `stop` in order, as float32 unit vectors, in blocks of any height."""
+
+
+def normalise(vectors: Floats) -> tuple[Floats, Bools]:
+    """float32 unit vectors, and which rows have a direction. Zero and non-finite rows do not, and come out as zeros."""
+    norms = np.sqrt(np.einsum("nd,nd->n", vectors, vectors, dtype=np.float64))
+    usable = np.isfinite(norms) & (norms > 0)
+    unit = np.zeros(vectors.shape, np.float32)
+    np.divide(vectors, norms[:, None], out=unit, where=usable[:, None])
+    return unit, usable
+
+
+def read_into(out: Floats, source: VectorSource, start: int) -> Floats:
+    """Fill `out` with the rows from `start` on, holding only one block beside it."""
+    filled = 0
+    for block in source.blocks(start, start + len(out)):
+        out[filled : filled + len(block)] = block
+        filled += len(block)
+    return out
+
+
+def chunks(source: VectorSource, size: int) -> Iterator[tuple[int, Floats]]:
+    """The first row and the vectors of each run of `size` rows, in one pass over the source."""
+    start, held = 0, list[Floats]()
+    for block in source.blocks(0, source.count):
+        held.append(block)
+        if sum(map(len, held)) >= size:
+            joined = np.concatenate(held) if len(held) > 1 else block
+            while len(joined) >= size:
+                yield start, joined[:size]
+                start, joined = start + size, joined[size:]
+            held = [joined]
+    if start < source.count:
+        yield start, np.concatenate(held)
+
+
+class ArrayVectors:
+    """Vectors [count, dim] that are already in memory."""
+
+    def __init__(self, vectors: Floats) -> None:
+        self._unit, usable = normalise(vectors)
+        if not usable.all():
+            raise UserError(f"Row {examples(pa.array(np.flatnonzero(~usable)))} of the vectors is zero or not finite.")
+        self.count, self.dim = self._unit.shape
+
+    def blocks(self, start: int, stop: int) -> Iterator[Floats]:
+        yield self._unit[start:stop]
+
+
+@dataclass(frozen=True)
+class ParquetVectors:
+    """The `embedding` column of some Parquet files. It holds no data, so it is cheap to send to a shard."""
+
+    files: tuple[Path, ...]
+    counts: tuple[int, ...]
+    dim: int
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def blocks(self, start: int, stop: int) -> Iterator[Floats]:
+        first = 0
+        for file, count in zip(self.files, self.counts, strict=True):
+            low, high = max(start - first, 0), min(stop - first, count)
+            if low < high:
+                try:
+                    yield from self._file_blocks(file, count, low, high)
+                except (OSError, pa.ArrowException) as error:
+                    raise UserError(f"Cannot read {file}: {error}") from error
+            first += count
+
+    def _file_blocks(self, file: Path, count: int, start: int, stop: int) -> Iterator[Floats]:
+        # A read buffer keeps memory flat even where another tool wrote the file as one row group.
+        with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
+            edges = np.cumsum([0, *(parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups))])
+            if edges[-1] != count:
+                raise UserError(f"{file} changed while it was being read. Run the command again.")
+            groups = np.flatnonzero((edges[:-1] < stop) & (edges[1:] > start)).tolist()
+            row, height = int(edges[groups[0]]), max(1, BLOCK_VALUES // self.dim)
+            for batch in parquet.iter_batches(height, groups, ["id", "embedding"], use_threads=False):
+                if row + len(batch) > start:
+                    yield self._unit(file, batch[max(start - row, 0) : stop - row])
+                row += len(batch)
+                if row >= stop:
+                    return
+
+    def _unit(self, file: Path, batch: pa.RecordBatch) -> Floats:
+        misfits = batch["id"].filter(pc.not_equal(pc.list_value_length(batch["embedding"]), self.dim).fill_null(True))
+        if len(misfits):
+            raise UserError(
+                f"{file}: the embedding of {examples(misfits)} is missing or does not have {self.dim} values "
+                "like the first. Remove those rows or embed them again."
+            )
+        unit, usable = normalise(batch["embedding"].flatten().to_numpy(zero_copy_only=False).reshape(-1, self.dim))
+        if not usable.all():
+            raise UserError(
+                f"{file}: the embedding of {examples(batch['id'].filter(~usable))} is zero or holds NaN or infinity. "
+                "Remove those rows or embed them again."
+            )
+        return unit
