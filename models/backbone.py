@@ -1,0 +1,83 @@
+"""What a network asks of its backbone, whichever library that comes from."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from arcray.core.errors import UserError
+from arcray.recipes.schema import Geometry
+
+_SIZES = range(16, 4097)
+
+# How timm and open_clip name a model's repeated blocks. The first pattern that matches anything counts.
+_BLOCK_NAMES = (
+    r"(layers|stages)[._]\d+\.blocks\.\d+",  # Swin, ConvNeXt
+    r"blocks\.\d+\.\d+",  # EfficientNet, MobileNet
+    r"layer\d\.\d+",  # ResNet
+    r"(res)?blocks\.\d+",  # ViT
+)
+
+
+class Backbone(nn.Module, ABC):
+    """Maps normalised images to a feature map N x `width` x H x W, or with `summary` to the model's own N x `width`."""
+
+    is_transformer = False
+
+    def __init__(
+        self, name: str, body: Any, *, summary: bool, width: int, size: int, mean: Sequence[float], std: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.body = body
+        self.summary = summary
+        self.width = width
+        self.published_size = size
+        self.mean, self.std = tuple(mean), tuple(std)
+
+    @abstractmethod
+    def accepts(self, size: int) -> bool:
+        """Whether images of this side work with the present strides."""
+
+    @abstractmethod
+    def size_rule(self) -> str:
+        """The condition that `accepts` tests, as a clause for an error message."""
+
+    @abstractmethod
+    def set_geometry(self, geometry: Geometry) -> None:
+        """Adapt in place, keeping what was learnt."""
+
+    def nearest_size(self, size: float) -> int:
+        return min(filter(self.accepts, _SIZES), key=lambda candidate: abs(candidate - size))
+
+    def require_size(self, size: int) -> None:
+        if not self.accepts(size):
+            raise UserError(
+                f"size {size} does not suit {self.name}: {self.size_rule()}. "
+                f"The nearest size that works is {self.nearest_size(size)}."
+            )
+
+    def refuse(self, geometry: Geometry, *settings: str) -> None:
+        for setting in settings:
+            if (value := getattr(geometry, setting)) is not None:
+                raise UserError(f"{setting} {value} does not apply to {self.name}. Set {setting} to null.")
+
+    def tail(self, blocks: int) -> list[nn.Module]:
+        """Every module from the `blocks`-th last block on. Both libraries register modules in the order they run."""
+        names, modules = zip(*self.named_modules(), strict=True)
+        for pattern in _BLOCK_NAMES:
+            starts = [index for index, name in enumerate(names) if re.search(rf"\.{pattern}$", name)]
+            if len(starts) >= blocks:
+                return list(modules[starts[-blocks] :])
+            if starts:
+                raise UserError(f"last_blocks is {blocks}, but {self.name} has {len(starts)} blocks. Lower it.")
+        raise UserError(f"last_blocks {blocks}: arcray does not know the blocks of {self.name}. Set it to null.")
+
+    def set_checkpointing(self, enabled: bool) -> None:
+        try:
+            self.body.set_grad_checkpointing(enabled)
+        except (AssertionError, AttributeError) as error:
+            if enabled:
+                raise UserError(f"{self.name} has no activation checkpointing. Set it to false.") from error

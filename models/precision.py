@@ -1,0 +1,25 @@
+"""Which half-precision type, if any, pays on a device."""
+
+from typing import Literal
+
+import torch
+
+from arcray.models.network import Network
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+def autocast_dtype(
+    device: torch.device, network: Network, *, training: bool, precision: Precision = "auto"
+) -> torch.dtype | None:
+    """The type for `torch.autocast`, or None to stay in fp32."""
+    if precision != "auto":
+        return torch.bfloat16 if precision == "bf16" else None
+    if device.type == "cuda":
+        if torch.cuda.get_device_capability(device)[0] >= 8:
+            return torch.bfloat16
+        # Older GPUs only emulate bf16, and training in fp16 would need loss scaling.
+        return None if training else torch.float16
+    # On CPUs, bf16 does not speed up the backward pass of convolutions.
+    pays = network.is_transformer or not training
+    return torch.bfloat16 if device.type == "cpu" and pays and torch.cpu._is_avx512_bf16_supported() else None

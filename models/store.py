@@ -1,0 +1,108 @@
+"""A network on disk: `model.json` and `weights.safetensors`, which together need no hub and no pickle."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from arcray.core.errors import UserError
+from arcray.core.fingerprint import fingerprint
+from arcray.core.storage import atomic_folder, read_record, write_record
+from arcray.models.network import Network, Normalise, build_network
+from arcray.recipes.schema import Geometry, Model
+
+RECORD = "model.json"
+WEIGHTS = "weights.safetensors"
+
+# Settings that matter only before or during training, or whose effect is stored with the weights.
+_TRAINING_SETTINGS = {"pretrained", "weights", "gem_p", "learn_gem_p", "drop_path", "dropout", "neck_init"}
+
+
+def save_network(network: Network, folder: Path, *, rerank: str = "none") -> None:
+    record = {
+        "type": "network",
+        "config": network.config.model_dump(),
+        "geometry": network.geometry.model_dump(),
+        "preprocess": asdict(network.preprocess),
+        "dim": network.dim,
+        "rerank": rerank,
+        "fingerprint": network_fingerprint(network),
+    }
+    with atomic_folder(folder) as draft:
+        write_tensors(draft, network.state_dict())
+        write_record(draft / RECORD, "model", record)
+
+
+def load_network(folder: Path) -> Network:
+    """The stored network on the CPU, in eval mode. It draws no random numbers."""
+    record = read_record(folder / RECORD, "model")
+    if record["type"] != "network":
+        raise UserError(f"{folder} holds a model of type '{record['type']}'. Give one trained network.")
+    config, geometry = Model.model_validate(record["config"]), Geometry.model_validate(record["geometry"])
+    with _ZerosForRandom():
+        network = build_network(config, geometry, pretrained=False)
+    network.normalise = Normalise(record["preprocess"]["mean"], record["preprocess"]["std"])
+    try:
+        network.load_state_dict(read_tensors(folder), assign=True)
+    except RuntimeError as error:
+        raise UserError(f"{folder / WEIGHTS} does not fit its {RECORD}: {str(error)[:400]}") from error
+    return network.eval()
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, folder / WEIGHTS)
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(folder / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {folder / WEIGHTS}: {error}") from error
+
+
+def architecture(network: Network, *, without: Collection[str] = ()) -> dict[str, Any]:
+    """Everything but the weights that decides what a network computes."""
+    settings = network.config.model_dump(exclude=_TRAINING_SETTINGS | set(without))
+    return settings | network.geometry.model_dump() | asdict(network.preprocess)
+
+
+def network_fingerprint(network: Network) -> str:
+    return fingerprint(architecture(network), tensors_fingerprint(network.state_dict()))
+
+
+def features_fingerprint(network: Network) -> str:
+    """Changes with `network.features`, and not with the neck."""
+    before_neck = {name: tensor for name, tensor in network.state_dict().items() if not name.startswith("neck.")}
+    return fingerprint("features", architecture(network, without=("neck", "dim")), tensors_fingerprint(before_neck))
+
+
+def tensors_fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """The same on any device and in any memory layout."""
+    return fingerprint(
+        {
+            name: fingerprint(tensor.shape, tensor.detach().cpu().contiguous().view(-1).numpy().data)
+            for name, tensor in tensors.items()
+        }
+    )
+
+
+class _ZerosForRandom(TorchFunctionMode):
+    """Skips the slow random initialisation. The meta device would also skip buffers that are computed, not stored."""
+
+    _FILLS = frozenset({Tensor.uniform_, Tensor.normal_, nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_})
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in self._FILLS:
+            return nn.init.zeros_(args[0] if args else kwargs["tensor"])
+        if func is torch.randn:
+            return torch.zeros(*args, **kwargs)
+        return func(*args, **kwargs)

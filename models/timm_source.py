@@ -1,0 +1,69 @@
+"""Creating timm models by name, so that a wrong name or a bad weight is an error."""
+
+import sys
+from typing import Any
+
+import timm
+from timm.models import load_checkpoint
+
+from arcray.core.errors import UserError, suggest
+from arcray.core.storage import locate
+
+
+def create(name: str, *, download: bool, file: str | None = None, drop_path: float = 0.0, **options: Any) -> Any:
+    """The model `timm:NAME` without its classifier. Its weights come from `file`, else the hub, else at random."""
+    source, _, model = name.partition(":")
+    if source != "timm":
+        raise UserError(f"'{name}' is not a timm model. Write it as timm:NAME.")
+    known = timm.list_pretrained() if "." in model else timm.list_models()
+    if model not in known and not _is_untrained_tag(model):
+        raise UserError(f"timm has no model '{model}'. {suggest(model, known)}")
+    try:
+        if file is None:
+            return _create(model, drop_path, pretrained=download, **options)
+        path = str(locate(file))
+        whole = _create(model, drop_path)
+        _load_strictly(whole, path)
+        if not options:
+            return whole
+        return _create(model, drop_path, pretrained=True, pretrained_cfg_overlay={"file": path}, **options)
+    except UserError:
+        raise
+    except Exception as error:  # the hub client, the file readers and timm itself share no narrower class
+        if file is not None:
+            raise UserError(f"Cannot load {file} into {name}: {error}. Give that model's weights.") from error
+        fix = "Check the name and the connection, or give a file as model.weights" if download else "Choose another"
+        raise UserError(f"Cannot create {name}: {error}. {fix}.") from error
+
+
+def description(body: Any) -> dict[str, Any]:
+    """The input size and normalisation that a model's weights were published with."""
+    published = body.pretrained_cfg
+    return {"size": published["input_size"][-1], "mean": published["mean"], "std": published["std"]}
+
+
+def _is_untrained_tag(model: str) -> bool:
+    return model.endswith(".untrained") and timm.is_model(model)
+
+
+def _create(model: str, drop_path: float, **options: Any) -> Any:
+    try:
+        # Passed even when zero, since some models default to more.
+        return timm.create_model(model, num_classes=0, drop_path_rate=drop_path, **options)
+    except TypeError as error:
+        if "drop_path_rate" not in str(error):
+            raise
+        if drop_path:
+            raise UserError(f"timm:{model} has no stochastic depth. Set drop_path to 0, not {drop_path}.") from error
+        return timm.create_model(model, num_classes=0, **options)
+
+
+def _load_strictly(body: Any, path: str) -> None:
+    """timm's own loader only logs missing weights once the classifier is dropped."""
+    convert = getattr(sys.modules[type(body).__module__], "checkpoint_filter_fn", None)
+    result = load_checkpoint(body, path, strict=False, filter_fn=convert)
+    classifier = body.pretrained_cfg["classifier"]
+    extra = [key for key in result.unexpected_keys if not key.startswith(classifier)]
+    if result.missing_keys or extra:
+        first = (result.missing_keys + extra)[0]
+        raise ValueError(f"it lacks {len(result.missing_keys)} tensors and has {len(extra)} too many, such as {first}")
