@@ -1,0 +1,149 @@
+"""All training photos of a run in one table, and the part of it that each stage trains on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from arcray.core.errors import UserError, suggest
+from arcray.datasets.classes import Indices, encode_labels
+from arcray.datasets.holdout import Holdout, draw_holdout
+from arcray.datasets.manifest import Data
+from arcray.recipes.schema import Recipe, Stage
+
+UNNAMED = "data"
+"""The domain of a data set that has no name."""
+
+
+@dataclass(frozen=True, eq=False)
+class StageData:
+    rows: Indices
+    """Rows of `Corpus.table`, sorted."""
+    targets: Indices
+    """Each row's index into `labels`."""
+    labels: pa.Array
+    """The names of the classes present, sorted."""
+    class_sizes: Indices
+    """The photos of each class, each counted once."""
+    passes: NDArray[np.float64]
+    """How often each row comes in an epoch. A fraction is a share of such rows, drawn afresh each epoch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Selections:
+    """The rows that the keys of `Stage.data` stand for."""
+
+    masks: Mapping[str, NDArray[np.bool_]]
+    """Over all rows, by `NAME` and `NAME/SUBSET`."""
+    named: bool
+
+    def resolve(self, key: str) -> str:
+        if not self.named:
+            subset = f"{UNNAMED}/{key.rpartition('/')[2]}"
+            return subset if subset in self.masks else UNNAMED
+        if key not in self.masks:
+            raise UserError(
+                f"The recipe trains on '{key}', which is not among the data sets and subsets given: "
+                f"{', '.join(self.masks)}. Add it with --data NAME=PATH, or change the stage's data. "
+                f"{suggest(key, self.masks)}"
+            )
+        return key
+
+    def passes(self, stage: Stage) -> NDArray[np.float64]:
+        weights = stage.data or {key: 1.0 for key in self.masks if "/" not in key}
+        total = np.sum([weight * self.masks[self.resolve(key)] for key, weight in weights.items()], axis=0)
+        # The weights balance several sets against each other, so they say nothing about a stand-in for them all.
+        return np.asarray(total if self.named else total > 0, dtype=np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    table: pa.Table
+    """id, path, label and domain. In a named set, ids and labels start with `NAME/`."""
+    holdout: Holdout
+    classes: Indices
+    """Each row's index into `labels`."""
+    labels: pa.Array
+    """The names of all classes, sorted."""
+    selections: Selections
+    notes: tuple[str, ...]
+
+    def stage_data(self, stage: Stage) -> StageData:
+        passes = self.selections.passes(stage)
+        if stage.holdout:
+            passes[self.holdout.rows] = 0
+        rows = np.flatnonzero(passes)
+        sizes = np.bincount(self.classes[rows], minlength=len(self.labels))
+        present = sizes > 0
+        labels = self.labels.filter(present)
+        if len(labels) < 2:
+            source = " and ".join(f"'{key}'" for key in stage.data) or "the data"
+            raise UserError(
+                f"Training needs 2 or more classes, but {source} leaves only {labels.to_pylist()}. "
+                "Add photos with other labels."
+            )
+        targets = (np.cumsum(present) - 1)[self.classes[rows]]
+        return StageData(rows, targets, labels, sizes[present], passes[rows])
+
+
+def build_corpus(data: Sequence[Data], recipe: Recipe) -> Corpus:
+    """Join the sets in the order of their names. The holdout depends on them, the seed and `recipe.validation` only."""
+    _check_names(data)
+    data = sorted(data, key=lambda one: one.name or UNNAMED)
+    # One chunk, because each `take` of a few rows would otherwise join them all again.
+    table = pa.concat_tables(_training_photos(one) for one in data).combine_chunks()
+    selections = Selections(_masks(data), named=data[0].name is not None)
+    keys = {key: selections.resolve(key) for stage in recipe.stages.values() for key in stage.data}
+    classes, labels = encode_labels(table["label"])
+    domains = [np.flatnonzero(selections.masks[one.name or UNNAMED]) for one in data]
+    holdout = draw_holdout(table["path"], classes, domains, recipe.validation, recipe.seed)
+
+    notes = []
+    if keys and not selections.named:
+        meanings = (
+            f"'{key}' means " + ("all of it" if found == UNNAMED else f"its subset '{found.partition('/')[2]}'")
+            for key, found in keys.items()
+        )
+        notes.append(
+            f"The one data set has no name, so each stage passes over it once an epoch: {', '.join(meanings)}."
+        )
+    if recipe.stages and all(stage.data for stage in recipe.stages.values()):
+        used = {found.partition("/")[0] for found in keys.values()}
+        notes += [f"No stage trains on '{one.name}'." for one in data if one.name and one.name not in used]
+    corpus = Corpus(table, holdout, classes, labels, selections, tuple(notes))
+    for stage in recipe.stages.values():
+        corpus.stage_data(stage)  # so that a stage without enough classes fails now, not when its turn comes
+    return corpus
+
+
+def _check_names(data: Sequence[Data]) -> None:
+    names = [one.name for one in data]
+    if not names:
+        raise UserError("There is no data to train on. Give --data PATH.")
+    if len(names) > 1 and None in names:
+        raise UserError(f"With {len(names)} data sets, each needs a name. Give each as --data NAME=PATH.")
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"Two data sets are named '{name}'. Give each its own name.")
+
+
+def _training_photos(data: Data) -> pa.Table:
+    columns = {name: data.train[name] for name in data.train.column_names}
+    if data.name:
+        columns |= {name: pc.binary_join_element_wise(data.name, columns[name], "/") for name in ("id", "label")}
+    return pa.table({**columns, "domain": pa.repeat(data.name or UNNAMED, len(data.train))})
+
+
+def _masks(data: Sequence[Data]) -> dict[str, NDArray[np.bool_]]:
+    total, start = sum(len(one.train) for one in data), 0
+    masks = {}
+    for one in data:
+        name, stop = one.name or UNNAMED, start + len(one.train)
+        parts = {f"{name}/{subset}": one.subset_mask(subset) for subset in one.subsets}
+        for key, mask in {name: np.ones(len(one.train), dtype=bool), **parts}.items():
+            masks[key] = np.pad(mask, (start, total - stop))
+        start = stop
+    return masks

@@ -1,0 +1,92 @@
+"""From the splits that a folder or table names to who queries whom."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arcray.core.errors import UserError
+from arcray.datasets.classes import encode_labels, shuffled_ranks
+from arcray.datasets.manifest import Data, join_splits
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "index": "gallery",
+    "gallery": "gallery",
+    "query": "query",
+    "queries": "query",
+    "test": "test",
+    "testing": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+}
+
+_QUERY_SHARE = 0.2
+_MOST_QUERIES = 5000
+
+
+def arrange(splits: Mapping[str, pa.Table], source: str, seed: int, notes: Sequence[str] = ()) -> Data:
+    """The data set made of non-empty image tables, keyed by the values of `SPLIT_NAMES`."""
+    if "train" not in splits:
+        raise UserError(f"{source} has {' and '.join(splits)} photos but no train split. Add one with labelled photos.")
+    said = list(notes)
+    train = _labelled(splits["train"], source, said)
+    asking = [split for split in ("query", "test", "val") if split in splits]
+    said += [f"{source}: the {split} split is not used, as {asking[0]} gives the queries." for split in asking[1:]]
+    queries, gallery = splits[asking[0]] if asking else None, splits.get("gallery")
+
+    same_set = False
+    if queries is None and gallery is None:
+        train, queries = _draw_queries(train, seed)
+        said.append(
+            f"{source} has no test split, so seed {seed} drew one: {len(queries):,} photos are queries against the "
+            f"{len(train):,} that remain for training."
+            if len(queries)
+            else f"{source} has no test split and too few photos of each label to draw one."
+        )
+    elif queries is None:
+        queries, gallery, same_set = gallery, None, True
+        said.append(f"{source} has no queries, so each gallery photo queries the others.")
+    else:
+        labels = queries["label"].drop_null()
+        absent = len(labels) - pc.is_in(labels, (gallery or train)["label"]).to_numpy().sum()
+        same_set = bool(gallery is None and absent > len(labels) / 2)
+        if same_set:
+            said.append(f"{source}: {asking[0]} labels are mostly absent from train, so each photo queries the others.")
+        elif absent:
+            said.append(f"{source}: {absent:,} of {len(queries):,} queries have a label that the gallery lacks.")
+        if unlabelled := queries["label"].null_count:
+            said.append(f"{source}: {unlabelled:,} of {len(queries):,} queries have no label and cannot be scored.")
+
+    parts = {"train": train, "query": queries, "gallery": gallery}
+    manifest = join_splits({split: table for split, table in parts.items() if table})
+    return Data(None, manifest, same_set, bool(queries) and gallery is None and not same_set, notes=tuple(said))
+
+
+def _labelled(train: pa.Table, source: str, notes: list[str]) -> pa.Table:
+    unlabelled = train.filter(train["label"].is_null())
+    if not unlabelled:
+        return train
+    example = unlabelled["id"][0].as_py()
+    if len(unlabelled) == len(train):
+        raise UserError(
+            f"{source}: the training photos, such as '{example}', have no labels. "
+            "Put each in a folder named for its label, or pass a table with path and label columns."
+        )
+    notes.append(f"{source}: {len(unlabelled):,} training photos have no label and are left out, such as '{example}'.")
+    return train.filter(train["label"].is_valid())
+
+
+def _draw_queries(photos: pa.Table, seed: int) -> tuple[pa.Table, pa.Table]:
+    """Training photos and queries. The queries are spread over the classes, and each has a match in training."""
+    rng = np.random.default_rng(seed)
+    classes, _ = encode_labels(photos["label"])
+    sizes = np.bincount(classes)
+    offered = np.where(sizes > 1, np.ceil(sizes * _QUERY_SHARE), 0)
+    candidates = np.flatnonzero(shuffled_ranks(classes, rng) < offered[classes])
+    is_query = np.zeros(len(photos), dtype=bool)
+    is_query[rng.permutation(candidates)[: min(round(len(photos) * _QUERY_SHARE), _MOST_QUERIES)]] = True
+    return photos.filter(~is_query), photos.filter(is_query)
