@@ -1,0 +1,143 @@
+"""Writing models that are made of other models. Each result is self-contained, and opens like any other."""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arcray.core.errors import UserError
+from arcray.core.storage import atomic_folder, locate, write_record
+from arcray.inference.catalogue import bare_network, is_backbone_name, member_folder, model_folder, read_descriptor
+from arcray.inference.descriptors import Descriptor, Joined, Mapped
+from arcray.inference.reduction import Vectors, linear_map
+from arcray.models.network import Network
+from arcray.models.store import RECORD, architecture, load_network, save_network, write_tensors
+from arcray.recipes.schema import Combine, Model
+
+# Layers drawn independently have a cosine near 0, and layers fine-tuned from one start stay near 1.
+_KINSHIP = 0.5
+
+
+def write_ensemble(
+    models: Sequence[str | Path],
+    out: Path,
+    *,
+    weights: Sequence[float] | None = None,
+    combine: Combine = "concat",
+    rerank: str = "none",
+) -> None:
+    """Join `models` into the model folder `out`. Under `concat` the weights act squared on the cosines."""
+    weights = [1.0] * len(models) if weights is None else weights
+    if not models or len(weights) != len(models) or not all(0 < weight < math.inf for weight in weights):
+        raise UserError(f"Got weights {list(weights)} for {len(models)} models. Give each model one positive weight.")
+    _require_replaceable(out, models)
+    if combine == "soup":
+        save_network(_soup(models, weights), out, rerank=rerank)
+        return
+    with _gathered(models, out) as (draft, members):
+        if combine == "mean":
+            _require_one_space(models, members)
+        joined = Joined(members, weights, combine)
+        _describe(draft, joined, type="ensemble", combine=combine, weights=joined.weights, rerank=rerank)
+
+
+def write_mapped(
+    model: str | Path, out: Path, matrix: Vectors, bias: Vectors, *, aligned_to: str | None = None, rerank: str = "none"
+) -> None:
+    """Store n(matrix @ v + bias), for the unit vectors v of `model`, as the model folder `out`.
+
+    `aligned_to` is the fingerprint of the model whose space the map leads into, which `mean` then accepts beside it.
+    """
+    _require_replaceable(out, [model])
+    tensors = {name: torch.from_numpy(array) for name, array in linear_map(matrix, bias)._asdict().items()}
+    with _gathered([model], out) as (draft, (source,)):
+        if bias.ndim != 1 or matrix.shape != (len(bias), source.dim):
+            raise UserError(
+                f"A matrix {matrix.shape} with a bias {bias.shape} cannot map the {source.dim} dimensions of {model}. "
+                "Fit the map on that model's embeddings."
+            )
+        write_tensors(draft, tensors)
+        mapped = Mapped(source, tensors["matrix"], tensors["bias"], aligned_to)
+        _describe(draft, mapped, type="mapped", aligned_to=aligned_to, rerank=rerank)
+
+
+def _require_replaceable(out: Path, models: Sequence[str | Path]) -> None:
+    if out.exists() and not (out / RECORD).is_file() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} already holds something that is not a model. Choose a new or empty folder.")
+    for model in models:
+        if not is_backbone_name(model) and locate(out).resolve().is_relative_to(model_folder(model).resolve()):
+            raise UserError(f"{out} would overwrite part of {model}, which it is made from. Choose another folder.")
+
+
+@contextmanager
+def _gathered(models: Sequence[str | Path], out: Path) -> Iterator[tuple[Path, list[Descriptor]]]:
+    """Yield a draft of `out` that holds a copy of each model, and those copies opened."""
+    with atomic_folder(out) as draft:
+        for index, model in enumerate(models):
+            if is_backbone_name(model):
+                save_network(bare_network(Model(backbone=str(model))), member_folder(draft, index))
+            else:
+                shutil.copytree(model_folder(model), member_folder(draft, index))
+        yield draft, [read_descriptor(member_folder(draft, index)) for index in range(len(models))]
+
+
+def _describe(folder: Path, descriptor: Descriptor, **fields: Any) -> None:
+    write_record(folder / RECORD, "model", fields | {"dim": descriptor.dim, "fingerprint": descriptor.fingerprint})
+
+
+def _require_one_space(models: Sequence[str | Path], members: Sequence[Descriptor]) -> None:
+    """Every member must be linked to the first, perhaps through others, by a shared projection or an alignment."""
+    spaces = members[0].spaces
+    for _ in members:
+        spaces = spaces.union(*(member.spaces for member in members if member.spaces & spaces))
+    for model, member in zip(models, members, strict=True):
+        if not member.spaces & spaces or member.dim != members[0].dim:
+            raise UserError(
+                f"{model} and {models[0]} do not share one frozen projection, so the mean of their embeddings would be "
+                "worse than either. Align one to the other first, or combine them with concat."
+            )
+
+
+def _soup(models: Sequence[str | Path], weights: Sequence[float]) -> Network:
+    first, *others = (load_network(model_folder(model)) for model in models)
+    for model, other in zip(models[1:], others, strict=True):
+        _require_kin(first, other, f"{models[0]} and {model}")
+    states = [network.state_dict() for network in (first, *others)]
+    for name, tensor in states[0].items():
+        if tensor.is_floating_point():
+            # Summing the differences leaves a frozen part bit-identical, so the soup stays in its members' space.
+            steps = (weight * (state[name] - tensor) for state, weight in zip(states, weights, strict=True))
+            tensor += sum(steps) / sum(weights)
+    return first
+
+
+def _require_kin(first: Network, other: Network, pair: str) -> None:
+    ours, theirs = architecture(first), architecture(other)
+    for setting, value in ours.items():
+        if theirs[setting] != value:
+            raise UserError(
+                f"{pair} differ in {setting} ({value} and {theirs[setting]}), so their weights cannot be averaged. "
+                "Combine them with concat or mean."
+            )
+    for part, module in first.parts().items():
+        if _cosine(_matrices(module), _matrices(other.parts()[part])) < _KINSHIP:
+            raise UserError(
+                f"{pair} did not start from the same {part}, so a soup of them would be noise. "
+                "Fine-tune both from one model, or combine them with concat."
+            )
+
+
+def _matrices(module: nn.Module) -> list[Tensor]:
+    return [parameter.detach() for parameter in module.parameters() if parameter.ndim > 1]
+
+
+def _cosine(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
+    def inner(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
+        return sum(float((a * b).sum()) for a, b in zip(left, right, strict=True))
+
+    return inner(ours, theirs) / math.sqrt(inner(ours, ours) * inner(theirs, theirs)) if ours else 1.0

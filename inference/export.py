@@ -1,0 +1,105 @@
+"""The Google Universal Image Embedding submission: a zip that holds one TorchScript model."""
+
+import copy
+import io
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from arcray.core.errors import ArcrayError, UserError
+from arcray.core.storage import atomic_file
+from arcray.inference.descriptors import Descriptor
+from arcray.inference.embedder import Embedder
+
+_MAX_DIM = 64
+_MIN_COSINE = 0.99
+_CHECKED_SHAPES = ((97, 131), (480, 640), (1200, 800))
+
+
+def export_guie(embedder: Embedder, out_zip: Path) -> None:
+    """Write `saved_model.pt`, from uint8 N x 3 x H x W of any size to unit N x `dim`, once it matches `embedder`."""
+    if embedder.dim > _MAX_DIM:
+        raise UserError(
+            f"The model has {embedder.dim} dimensions and the competition allows {_MAX_DIM}. "
+            f"Reduce it first, or train with model.dim={_MAX_DIM}."
+        )
+    source = copy.deepcopy(embedder)
+    source.prepare(torch.device("cpu"), "fp32")
+    with warnings.catch_warnings():
+        # TorchScript is deprecated, but it is the format. Shapes after the resize are constant, as tracing assumes.
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        saved = _trace(source.descriptor)
+        _check(torch.jit.load(io.BytesIO(saved)), source)
+    with atomic_file(out_zip) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr("saved_model.pt", saved)
+
+
+class _AnySize(nn.Module):
+    def __init__(self, descriptor: Descriptor) -> None:
+        super().__init__()
+        self.descriptor = descriptor
+
+    def forward(self, image: Tensor) -> Tensor:
+        pixels = {
+            size: F.interpolate(image.float(), size=(size, size), mode="bilinear", antialias=True).round()
+            for size in self.descriptor.sizes
+        }
+        vectors: Tensor = self.descriptor(pixels)
+        return vectors
+
+
+class _OldOperators(TorchFunctionMode):
+    """Spells out the operators that came after PyTorch 1.11, which the competition runs."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        older: dict[Callable[..., Any], Callable[..., Any]] = {F.scaled_dot_product_attention: _attend, F.pad: _pad}
+        return older.get(func, func)(*args, **kwargs or {})
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, scale: float | None = None, **_: Any
+) -> Tensor:
+    scores = query * (scale or int(query.shape[-1]) ** -0.5) @ key.transpose(-2, -1)
+    return (scores if attn_mask is None else scores + attn_mask).softmax(-1) @ value
+
+
+def _pad(tensor: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    if mode != "constant":
+        return F.pad(tensor, pad, mode)
+    return torch.constant_pad_nd(tensor, [int(side) for side in pad], value or 0)
+
+
+def _trace(descriptor: Descriptor) -> bytes:
+    model, file = _AnySize(descriptor).eval().requires_grad_(False), io.BytesIO()
+    with _OldOperators():
+        traced = torch.jit.trace(model, torch.zeros(2, 3, 64, 48, dtype=torch.uint8), check_trace=False)
+    torch.jit.save(traced, file)
+    return file.getvalue()
+
+
+def _check(exported: Callable[[Tensor], Tensor], source: Embedder) -> None:
+    random = np.random.default_rng(0)
+    for height, width in _CHECKED_SHAPES:
+        # Enlarged noise has shapes, as a photo does; plain noise would shrink to an even grey.
+        noise = Image.fromarray(random.integers(0, 256, (24, 24, 3), dtype=np.uint8))
+        image = noise.resize((width, height), Image.Resampling.NEAREST)
+        resized = {size: np.array(image.resize((size, size), Image.Resampling.BILINEAR))[None] for size in source.sizes}
+        found = exported(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])
+        cosine = float(found[0].numpy() @ source.embed(resized)[0])
+        if not cosine >= _MIN_COSINE:
+            raise ArcrayError(
+                f"The export differs from its model on a {width} x {height} image (cosine {cosine:.4f}), "
+                "so it was not written."
+            )
