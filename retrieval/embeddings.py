@@ -12,11 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arcray.core.errors import UserError
+from arcray.core.progress import say
 from arcray.core.storage import PathLike, locate, read_record
 from arcray.retrieval.arrays import Floats, check_ids, examples, text
 from arcray.retrieval.vectors import ParquetVectors, read_into
 
 META_FILE = "_meta.json"
+SKIPPED_FILE = "_skipped.csv"
 SKIPPED_KEY = b"arcray.skipped"
 """A part's Parquet metadata holds [id, reason] for its skipped images, so that both appear in one atomic write."""
 
@@ -61,7 +63,8 @@ class Embeddings:
         """Whether both are the same files, or were embedded from the same images."""
         if [file.resolve() for file in self.vectors.files] == [file.resolve() for file in other.vectors.files]:
             return True
-        return self.meta.inputs is not None and self.meta.inputs == other.meta.inputs and self.ids.equals(other.ids)
+        same_inputs = self.meta.inputs is not None and self.meta.inputs == other.meta.inputs
+        return same_inputs and self.ids.equals(other.ids) and self.labels == other.labels
 
     def require_labels(self) -> pa.Array:
         if self.labels is None:
@@ -99,8 +102,20 @@ def open_embeddings(path: PathLike) -> Embeddings:
     return Embeddings(path, meta, vectors, ids, labels if labels.null_count < len(labels) else None, skipped_table)
 
 
-def check_comparable(sets: Sequence[Embeddings]) -> None:
-    """Refuse sets whose cosines would mean nothing."""
+def open_together(paths: Sequence[PathLike]) -> list[Embeddings]:
+    """Open sets that will be compared with each other. A set that is given twice comes back as one object."""
+    opened: dict[Path, Embeddings] = {}
+    for path in map(locate, paths):
+        if path not in opened:
+            new = open_embeddings(path)
+            _check_comparable([*opened.values(), new])
+            opened[path] = next((old for old in opened.values() if old.same_set(new)), new)
+            if len(new.skipped):
+                say(f"{path} has no embedding for {examples(new.skipped['id'])}; {SKIPPED_FILE} there says why.")
+    return [opened[locate(path)] for path in paths]
+
+
+def _check_comparable(sets: Sequence[Embeddings]) -> None:
     for other in sets[1:]:
         if other.dim != sets[0].dim:
             raise UserError(

@@ -21,10 +21,9 @@ from arcray.core.errors import ArcrayError, UserError
 from arcray.core.progress import say
 from arcray.core.storage import PathLike, atomic_file, locate, output_folder, read_record, write_record
 from arcray.retrieval.arrays import Floats, Ints, check_ids, examples, positions, text
-from arcray.retrieval.embeddings import META_FILE, SKIPPED_KEY, Embeddings, open_embeddings
+from arcray.retrieval.embeddings import META_FILE, SKIPPED_FILE, SKIPPED_KEY, Embeddings, open_embeddings
 from arcray.retrieval.vectors import BLOCK_VALUES, normalise
 
-SKIPPED_FILE = "_skipped.csv"
 _PART_NAME = re.compile(r"part-(\d{10})-(\d{10})\.parquet")
 _FLUSH_BYTES = 256 * 2**20
 _FLUSH_SECONDS = 60

@@ -35,7 +35,7 @@ def vote(labels: Ints, values: Floats) -> Votes:
 
 
 def assign_labels(nearest: Ranking, train_labels: Ints) -> Votes:
-    """The vote of each image's nearest training images. Confidence is the winners' cosines over the number of voters."""
+    """The vote of each image's nearest training images. Confidence is the winning sum over the number of voters."""
     votes = vote(train_labels[nearest.rows], nearest.scores)
     return Votes(votes.labels, votes.confidence / nearest.rows.shape[1])
 

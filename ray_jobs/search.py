@@ -1,0 +1,109 @@
+"""The search job: exact nearest neighbours over sharded embeddings, re-ranked and written to a file."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.errors import UserError, suggest
+from arcray.core.progress import say
+from arcray.core.storage import PathLike
+from arcray.ray_jobs.shards import actor_shards
+from arcray.retrieval.arrays import encode
+from arcray.retrieval.embeddings import Embeddings, open_together
+from arcray.retrieval.rerank import RERANKS
+from arcray.retrieval.results_writer import check_output, results_writer
+from arcray.retrieval.search import Labelled, Searcher, check_search, search_chunks
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    path: Path
+    queries: int
+    gallery: int
+    k: int
+    """Results for each query: fewer than were asked for if the gallery is smaller."""
+    shards: int
+    rerank: str
+    """The re-ranking that was applied; never `auto`."""
+    seconds: float
+
+
+def search(
+    queries: PathLike,
+    gallery: PathLike,
+    *,
+    out: PathLike,
+    k: int = 100,
+    shards: int | None = None,
+    rerank: str = "auto",
+    train: PathLike | None = None,
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> SearchResult:
+    """Write the `k` best gallery images for each query to `out`, a .csv or .parquet file.
+
+    `queries`, `gallery` and `train` are embeddings; re-ranking predicts labels from `train`. `auto` is the re-ranking
+    that the queries' model chose on validation data.
+    """
+    return search_many(
+        queries, gallery, {rerank: out}, k=k, shards=shards, train=train, workers=workers, device=device, wait=wait
+    )[rerank]
+
+
+def search_many(
+    queries: PathLike,
+    gallery: PathLike,
+    outs: Mapping[str, PathLike],
+    *,
+    k: int = 100,
+    shards: int | None = None,
+    train: PathLike | None = None,
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> dict[str, SearchResult]:
+    """`search` under several re-rankings at once. `outs` gives each one's file, and the result has the same keys."""
+    started, compute = time.monotonic(), Compute(workers, device, wait)
+    asked, searched, *reference = sets = open_together([queries, gallery, *([] if train is None else [train])])
+    reranks = {name: _resolve(name, asked, has_train=bool(reference)) for name in outs}
+    used = set(reranks.values())
+    labelled = None
+    if reference and used != {"none"}:
+        labelled = Labelled(reference[0].vectors, encode(reference[0].require_labels())[0])
+    elif reference:
+        say("--train is not used, since this search does not re-rank. To re-rank, add --rerank soft or hard.")
+    check_search(asked.vectors, searched.vectors, k, used, labelled)
+    unanswered = asked.skipped["id"]
+    paths = {name: check_output(out, sets, [asked.ids, unanswered, searched.ids]) for name, out in outs.items()}
+    if len(set(paths.values())) != len(paths) or not paths:
+        raise UserError("Give at least one re-ranking, and a file of its own for each.")
+
+    held = [searched, *reference] if labelled else [searched]
+    with actor_shards(held, shards, compute) as actors, ExitStack() as files:
+        writers = {
+            name: files.enter_context(results_writer(path, asked.ids, searched.ids, unanswered.to_pylist()))
+            for name, path in paths.items()
+        }
+        for found in search_chunks(Searcher(actors, progress=True), asked.vectors, searched.vectors, k, used, labelled):
+            for name, write in writers.items():
+                write(found[reranks[name]])
+    depth, seconds = min(k, searched.count - (asked is searched)), time.monotonic() - started
+    return {
+        name: SearchResult(path, asked.count, searched.count, depth, actors.count, reranks[name], seconds)
+        for name, path in paths.items()
+    }
+
+
+def _resolve(rerank: str, queries: Embeddings, *, has_train: bool) -> str:
+    if rerank != "auto":
+        if rerank not in RERANKS:
+            raise UserError(f"Unknown re-ranking '{rerank}'. {suggest(rerank, ['auto', *RERANKS])}")
+        return rerank
+    if queries.meta.rerank != "none" and not has_train:
+        say(f"The model prefers {queries.meta.rerank} re-ranking, which needs --train. Searching without it.")
+        return "none"
+    return queries.meta.rerank

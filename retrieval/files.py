@@ -1,0 +1,67 @@
+"""What the readers of truth and result files share: columns, space-separated lists and format versions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from arcray.core.errors import UserError
+from arcray.core.tables import read_table
+from arcray.retrieval.arrays import Ints, examples, text
+
+_FORMAT_VERSION = 1
+
+
+def stamp(kind: str) -> dict[str, str]:
+    """Parquet metadata that names one of our formats."""
+    return {"format": f"arcray.{kind}", "format_version": str(_FORMAT_VERSION)}
+
+
+def read_columns(path: Path) -> pa.Table:
+    """A table as text, except that our own long Parquet tables keep their types and metadata."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Give a .csv or .parquet file.")
+    if path.suffix.lower() != ".parquet":
+        return read_table(path)
+    try:
+        schema = pq.read_schema(path)
+        metadata = schema.metadata or {}
+        ours = metadata.get(b"format", b"").startswith(b"arcray.")
+        if ours and metadata.get(b"format_version") != str(_FORMAT_VERSION).encode():
+            raise UserError(f"{path} has a format version that this arcray does not know. Upgrade arcray.")
+        if ours or {"query_id", "rank", "id"} <= set(schema.names):
+            return pq.ParquetFile(path).read([name for name in schema.names if name != "score"])
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from error
+    return read_table(path)
+
+
+def has(table: pa.Table, names: Sequence[str]) -> bool:
+    return set(names) <= set(table.column_names)
+
+
+def split_lists(cells: pa.Array) -> tuple[Ints, Ints, pa.Array]:
+    """For every word in a column of space-separated lists: its row, its place in that list, and the word."""
+    trimmed = pc.utf8_trim_whitespace(cells)
+    lists = pc.utf8_split_whitespace(pc.if_else(pc.equal(trimmed, ""), None, trimmed))
+    rows = np.asarray(pc.list_parent_indices(lists), np.int64)
+    return rows, np.arange(len(rows)) - np.asarray(lists.offsets)[rows], text(lists.flatten())
+
+
+def numbers(cells: pa.Array, kind: pa.DataType, owners: pa.Array, where: str) -> pa.Array:
+    """A column as finite numbers. `owners` are the ids that a message names."""
+    if pa.types.is_string(cells.type):
+        valid = pc.match_substring_regex(cells, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+    else:
+        valid = pc.is_finite(cells)
+    bad = pc.invert(valid.fill_null(False))
+    if pc.any(bad).as_py():
+        first = cells.filter(bad)[0].as_py()
+        raise UserError(f"{where} of {examples(owners.filter(bad))} is {first!r}. Write a number, such as 1 or 0.75.")
+    try:
+        return cells.cast(pa.float64()).cast(kind)
+    except pa.ArrowInvalid as error:
+        raise UserError(f"{where} must be a whole number: {error}") from error

@@ -1,0 +1,132 @@
+"""Writing result files atomically: Kaggle's CSV, or Parquet with scores."""
+
+import csv
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from arcray.core.errors import UserError
+from arcray.core.storage import PathLike, atomic_file, locate
+from arcray.retrieval.arrays import examples
+from arcray.retrieval.embeddings import META_FILE, Embeddings
+from arcray.retrieval.files import stamp
+from arcray.retrieval.ranking import Ranking
+from arcray.retrieval.results import Predictions
+
+_RANKS = pa.schema(
+    {"query_id": pa.string(), "rank": pa.int32(), "id": pa.string(), "score": pa.float32()}, stamp("results")
+)
+_PREDICTION_COLUMNS = ["id", "label", "confidence"]
+_SEARCH_HEADER, _RECOGNITION_HEADER = "id,images", "id,landmarks"
+
+
+def check_output(out: PathLike, inputs: Sequence[Embeddings], words: Sequence[pa.Array]) -> Path:
+    """The absolute path of a result file that can be written and harms nothing. `words` are the ids it will hold."""
+    path = locate(out)
+    if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
+        raise UserError(f"--out {path} must be a file whose name ends in .csv or .parquet.")
+    try:
+        if (path.parent / META_FILE).exists() or path.parent.resolve() in [each.path.resolve() for each in inputs]:
+            raise UserError(f"--out {path} is in an embeddings folder, which holds nothing else. Choose another.")
+        if path.exists() and not _holds_results(path):
+            raise UserError(f"{path} exists and is not a result file, so it stays as it is. Choose another --out.")
+        for column in words if _is_csv(path) else ():
+            _check_csv_words(column)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --out.") from error
+    return path
+
+
+def _is_csv(path: Path) -> bool:
+    return path.suffix.lower() == ".csv"
+
+
+def _holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        first_line = file.readline(100)
+    if _is_csv(path) or not first_line:
+        return first_line.strip() in (b"", _SEARCH_HEADER.encode(), _RECOGNITION_HEADER.encode())
+    try:
+        return pq.read_schema(path).names in (_RANKS.names, _PREDICTION_COLUMNS)
+    except pa.ArrowInvalid:
+        return False
+
+
+def _check_csv_words(words: pa.Array) -> None:
+    spaced = words.filter(pc.match_substring_regex(words, r"[\s\v\pZ\x1c-\x1f\x85]"))
+    if len(spaced):
+        raise UserError(
+            f"Kaggle's CSV separates values with spaces, so it cannot hold {examples(spaced)}. "
+            "Give --out a .parquet name."
+        )
+    # An escaped id would no longer match its image, so these are refused instead. A signed number is harmless.
+    risky = words.filter(pc.match_substring_regex(words, r"^([=@]|[-+].*\D)"))
+    if len(risky):
+        raise UserError(f"A spreadsheet would run {examples(risky)} in a CSV as a formula. Give --out a .parquet name.")
+
+
+@contextmanager
+def _csv_rows(draft: Path, header: str) -> Iterator[Any]:
+    with draft.open("w", encoding="utf-8", newline="") as file:
+        file.write(header + "\n")
+        yield csv.writer(file, lineterminator="\n")
+
+
+@contextmanager
+def results_writer(
+    path: Path, query_ids: pa.Array, gallery_ids: pa.Array, unanswered: Sequence[str] = ()
+) -> Iterator[Callable[[Ranking], None]]:
+    """Yield a function that takes the ranking of each chunk of queries in turn.
+
+    Kaggle wants a row for every query, so in a CSV the `unanswered` ones get an empty list.
+    """
+    written = 0
+
+    def next_ids(ranking: Ranking) -> tuple[pa.Array, pa.Array]:
+        nonlocal written
+        written += len(ranking.rows)
+        return query_ids[written - len(ranking.rows) : written], gallery_ids.take(ranking.rows.reshape(-1))
+
+    def write_csv(ranking: Ranking) -> None:
+        asked, found = next_ids(ranking)
+        lists = pa.ListArray.from_arrays(np.arange(len(asked) + 1) * ranking.rows.shape[1], found)
+        rows.writerows(zip(asked.to_pylist(), pc.binary_join(lists, " ").to_pylist(), strict=True))
+
+    def write_parquet(ranking: Ranking) -> None:
+        asked, found = next_ids(ranking)
+        queries, places = np.indices(ranking.rows.shape, np.int32).reshape(2, -1)
+        parquet.write_table(
+            pa.table([asked.take(queries), places + 1, found, ranking.scores.reshape(-1)], schema=_RANKS)
+        )
+
+    with atomic_file(path) as draft:
+        if _is_csv(path):
+            with _csv_rows(draft, _SEARCH_HEADER) as rows:
+                yield write_csv
+                rows.writerows(zip(unanswered, repeat("")))
+        else:
+            with pq.ParquetWriter(draft, _RANKS, use_dictionary=["query_id", "rank"]) as parquet:
+                yield write_parquet
+
+
+def write_predictions(path: Path, predictions: Predictions) -> None:
+    ids, labels = predictions.query_ids, predictions.labels
+    confidence = pa.array(predictions.confidence, mask=np.asarray(labels.is_null()))
+    with atomic_file(path) as draft:
+        if _is_csv(path):
+            cells = pc.binary_join_element_wise(labels, confidence.cast(pa.string()), " ")
+            with _csv_rows(draft, _RECOGNITION_HEADER) as rows:
+                rows.writerows(zip(ids.to_pylist(), cells.to_pylist(), strict=True))
+        else:
+            table = pa.table([ids, labels, confidence], _PREDICTION_COLUMNS)
+            pq.write_table(table.replace_schema_metadata(stamp("predictions")), draft)
