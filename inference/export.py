@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
@@ -59,12 +60,12 @@ class _AnySize(nn.Module):
 
 
 class _OldOperators(TorchFunctionMode):
-    """Spells out the operators that came after PyTorch 1.11, which the competition runs."""
+    """Spells out the operators that are new or changed since PyTorch 1.11, which the competition runs."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        older: dict[Callable[..., Any], Callable[..., Any]] = {F.scaled_dot_product_attention: _attend, F.pad: _pad}
+        older: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: _attend, F.gelu: _gelu, F.pad: _pad}
         return older.get(func, func)(*args, **kwargs or {})
 
 
@@ -73,6 +74,13 @@ def _attend(
 ) -> Tensor:
     scores = query * (scale or int(query.shape[-1]) ** -0.5) @ key.transpose(-2, -1)
     return (scores if attn_mask is None else scores + attn_mask).softmax(-1) @ value
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """One `gelu` in the graph would raise the file's format version to one that 1.11 refuses."""
+    if approximate == "tanh":
+        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))
 
 
 def _pad(tensor: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:

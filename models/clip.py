@@ -16,7 +16,7 @@ class ClipVit(PatchTransformer):
     def __init__(self, name: str, body: Any, *, summary: bool, **description: Any) -> None:
         super().__init__(name, body, summary=summary, **description)
         # As a module after the tower, the projection follows the last blocks and can be applied to each token.
-        self.projection = nn.Linear(*body.proj.shape, bias=False)
+        self.projection = nn.Linear(len(body.proj), self.width, bias=False)
         self.projection.weight = nn.Parameter(body.proj.detach().T.contiguous())
         body.proj = None
         body.output_tokens = True

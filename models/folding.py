@@ -1,6 +1,7 @@
 """Folding BatchNorm into the convolution before it, which saves inference a pass over each feature map."""
 
-from timm.layers import BatchNormAct2d, Conv2dSame
+from timm.layers.conv2d_same import Conv2dSame
+from timm.layers.norm_act import BatchNormAct2d
 from timm.models._efficientnet_blocks import DepthwiseSeparableConv, EdgeResidual, InvertedResidual
 from timm.models.efficientnet import EfficientNet, EfficientNetFeatures
 from timm.models.resnet import BasicBlock, Bottleneck

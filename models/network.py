@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Self, get_args
 
 import torch
-from timm.layers import PatchEmbed
+from timm.layers.patch_embed import PatchEmbed
 from timm.models import Eva, SwinTransformer, VisionTransformer
 from torch import Tensor, nn
 

@@ -1,5 +1,6 @@
 """Creating timm models by name, so that a wrong name or a bad weight is an error."""
 
+import logging
 import sys
 from typing import Any
 
@@ -18,6 +19,7 @@ def create(name: str, *, download: bool, file: str | None = None, drop_path: flo
     known = timm.list_pretrained() if "." in model else timm.list_models()
     if model not in known and not _is_untrained_tag(model):
         raise UserError(f"timm has no model '{model}'. {suggest(model, known)}")
+    logging.getLogger("timm.models._builder").addFilter(_is_news)
     try:
         if file is None:
             return _create(model, drop_path, pretrained=download, **options)
@@ -40,6 +42,11 @@ def description(body: Any) -> dict[str, Any]:
     """The input size and normalisation that a model's weights were published with."""
     published = body.pretrained_cfg
     return {"size": published["input_size"][-1], "mean": published["mean"], "std": published["std"]}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A model built without its last layers is meant to leave their published weights unused."""
+    return not record.getMessage().startswith("Unexpected keys")
 
 
 def _is_untrained_tag(model: str) -> bool:
