@@ -1,8 +1,58 @@
-"""Train and run instance-level image retrieval on Ray."""
+"""Train and run instance-level image retrieval on Ray. Each command is the function of the same name."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 _checkout = Path(__file__).resolve().parent.parent
 if (_checkout / "ray_jobs").is_dir():
     # In a checkout the subpackages sit beside this folder, not inside it.
     __path__.append(str(_checkout))
+
+# Imported on first use, so that `arcray --help` and the feed's workers never wait for torch or Ray.
+_HOMES = {
+    "ArcrayError": "core.errors",
+    "UserError": "core.errors",
+    "align": "ray_jobs.derive",
+    "demo": "ray_jobs.run",
+    "embed": "ray_jobs.embed",
+    "ensemble": "inference.commands",
+    "export": "inference.commands",
+    "load_recipe": "recipes.loader",
+    "plan": "training.forecast",
+    "recognize": "ray_jobs.recognize",
+    "reduce": "ray_jobs.derive",
+    "run": "ray_jobs.run",
+    "score": "retrieval.scoring",
+    "search": "ray_jobs.search",
+    "shipped_recipes": "recipes.loader",
+    "train": "ray_jobs.train",
+}
+
+if TYPE_CHECKING:
+    from arcray.core.errors import ArcrayError as ArcrayError
+    from arcray.core.errors import UserError as UserError
+    from arcray.inference.commands import ensemble as ensemble
+    from arcray.inference.commands import export as export
+    from arcray.ray_jobs.derive import align as align
+    from arcray.ray_jobs.derive import reduce as reduce
+    from arcray.ray_jobs.embed import embed as embed
+    from arcray.ray_jobs.recognize import recognize as recognize
+    from arcray.ray_jobs.run import demo as demo
+    from arcray.ray_jobs.run import run as run
+    from arcray.ray_jobs.search import search as search
+    from arcray.ray_jobs.train import train as train
+    from arcray.recipes.loader import load_recipe as load_recipe
+    from arcray.recipes.loader import shipped_recipes as shipped_recipes
+    from arcray.retrieval.scoring import score as score
+    from arcray.training.forecast import plan as plan
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'arcray' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"arcray.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from arcray.core.errors import UserError, suggest
+from arcray.core.errors import UserError, check_choice
 
 Device = Literal["auto", "cpu", "gpu"]
 
@@ -31,8 +31,7 @@ class Compute:
     def __post_init__(self) -> None:
         if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
             raise UserError(f"--workers is {self.workers}; it must be from 1 to {MAX_WORKERS}.")
-        if self.device not in get_args(Device):
-            raise UserError(f"Unknown device '{self.device}'. {suggest(self.device, get_args(Device))}")
+        check_choice("device", self.device, get_args(Device))
         if not self.wait >= 0:
             raise UserError(f"--wait is {self.wait}; it must be 0 seconds or more.")
 

@@ -1,7 +1,7 @@
 """The errors that arcray raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class ArcrayError(Exception):
@@ -17,3 +17,8 @@ def suggest(word: str, options: Iterable[str]) -> str:
     known = sorted(options)
     near = difflib.get_close_matches(word, known, n=1, cutoff=0.5)
     return f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(known)}."
+
+
+def check_choice(what: str, value: str, options: Collection[str]) -> None:
+    if value not in options:
+        raise UserError(f"Unknown {what} '{value}'. {suggest(value, options)}")

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from arcray.core.errors import UserError, suggest
@@ -21,7 +20,7 @@ _FILE_KEYS = ("base", "stage_defaults")
 _SUFFIXES = (".yaml", ".yml")
 
 
-def shipped_names() -> list[str]:
+def shipped_recipes() -> list[str]:
     """The recipes that come with arcray. Files that start with `_` are only bases for these."""
     return sorted(path.stem for path in _SHIPPED.glob("[!_]*.yaml"))
 
@@ -61,11 +60,6 @@ def load_members(recipe: Recipe) -> dict[str, Recipe]:
     return members
 
 
-def recipe_yaml(recipe: Recipe) -> str:
-    """Every setting, as a file that `load_recipe` reads back to the same recipe."""
-    return yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True)
-
-
 def _find(name: str, folder: Path) -> Path:
     shipped = _SHIPPED / f"{name}.yaml"
     if Path(name).name == name and shipped.is_file():
@@ -75,7 +69,7 @@ def _find(name: str, folder: Path) -> Path:
         return path.resolve()
     if name.endswith(_SUFFIXES) or Path(name).name != name:
         raise UserError(f"There is no recipe file {path}.")
-    raise UserError(f"There is no recipe '{name}'. {suggest(name, shipped_names())}")
+    raise UserError(f"There is no recipe '{name}'. {suggest(name, shipped_recipes())}")
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(gt=0)]
@@ -207,6 +208,8 @@ class Search(Section):
     """Embed at these multiples of the model's size and average the unit vectors."""
     train_subset: str | None = None
     """The subset of training photos, such as `clean`, whose labels re-ranking uses. Null means all."""
+    score_untrained: bool = True
+    """Also score the backbone before training, which takes one more pass over queries and gallery."""
 
 
 class Runtime(Section):
@@ -250,6 +253,10 @@ class Recipe(Section):
     validation: Validation = Validation()
     search: Search = Search()
     runtime: Runtime = Runtime()
+
+    def as_yaml(self) -> str:
+        """Every setting, as a file that loads back to the same recipe."""
+        return yaml.safe_dump(self.model_dump(), sort_keys=False, allow_unicode=True)
 
     @model_validator(mode="after")
     def _stages_or_members(self) -> Self:

@@ -1,7 +1,6 @@
 """YAML as recipes use it: `1e-4` is a number, a repeated key is a mistake, and size is bounded."""
 
 import re
-from collections.abc import Hashable
 from typing import Any
 
 import yaml
@@ -14,17 +13,21 @@ MAX_VALUES = 50_000
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+    pass
 
 
 # YAML 1.1 reads a float only with a point and a signed exponent.
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="a key must be a plain word", problem_mark=key.start_mark)
+        if key.value in seen:
+            raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+        seen.add(key.value)
 
 
 def _check_extent(root: yaml.Node | None, source: str) -> None:
@@ -38,6 +41,7 @@ def _check_extent(root: yaml.Node | None, source: str) -> None:
         if isinstance(node, yaml.SequenceNode):
             waiting += [(item, depth + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
+            _check_keys(node)
             waiting += [(item, depth + 1) for pair in node.value for item in pair]
 
 

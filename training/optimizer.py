@@ -21,8 +21,7 @@ class Optimizer:
     def __init__(self, network: Network, head: MarginHead, stage: Stage) -> None:
         self._head, self._clip_norm = head, stage.clip_norm
         self._named = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        present = network.parts()
-        groups = [(network.part_parameters(part), rate) for part, rate in _peak_rates(stage).items() if part in present]
+        groups = [(network.part_parameters(part), rate) for part, rate in _peak_rates(stage).items()]
         groups = [([p for p in group if p.requires_grad], rate) for group, rate in [*groups, ([head.active], stage.lr)]]
         settings = [{"params": group, "lr": rate, "peak": rate} for group, rate in groups if group]
         self._inner: torch.optim.Optimizer

@@ -1,0 +1,3 @@
+from arcray.cli import main
+
+main()

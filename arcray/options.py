@@ -1,0 +1,21 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from arcray.core.compute import Device
+
+Recipe = Annotated[str, Argument(metavar="RECIPE", help="A name from `arcray recipes`, or a YAML file.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A run or model folder, timm:NAME or open_clip:NAME/TAG.")]
+Queries = Annotated[str, Argument(metavar="QUERIES", help="The queries' embeddings.")]
+_DATA = Option("--data", metavar="[NAME=]PATH", help="Label folders, a table or a GLDv2 folder. Repeat for several.")
+Data = Annotated[list[str], _DATA]
+OptionalData = Annotated[list[str] | None, _DATA]
+OutFolder = Annotated[str, Option("--out", metavar="DIR", help="The folder to write.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe setting. Repeats.")]
+Workers = Annotated[int | None, Option(help="By default one for each GPU, or for each node on CPUs.")]
+On = Annotated[Device, Option("--device", help="auto takes GPUs where there are some.")]
+Wait = Annotated[float, Option(help="Seconds to wait for a cluster to provide the workers.")]
+Photos = Annotated[int, Option(help="The most training photos to fit on.")]
+Seed = Annotated[int, Option(help="Fixes the random choices.")]

@@ -1,0 +1,66 @@
+"""Results as terminal tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from arcray.training.forecast import StageForecast
+
+
+def show(header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = True) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for number, title in enumerate(header):
+        table.add_column(title, justify="right" if figures and number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
+def show_scores(rankings: Mapping[str, Mapping[str, Any]]) -> None:
+    """One row for each named set of scores, with its Public and Private parts beneath."""
+    rows = {}
+    for name, scores in rankings.items():
+        rows[name] = scores
+        rows |= {f"{name}, {part}": scores[part] for part in ("public", "private") if part in scores}
+    columns = list({key: 0 for row in rows.values() for key, value in row.items() if isinstance(value, int | float)})
+    show(["", *columns], ([name, *(_figure(row.get(key)) for key in columns)] for name, row in rows.items()))
+
+
+def show_run(metrics: Mapping[str, Any]) -> None:
+    rankings = {}
+    for prefix, scores in [*((f"{name}: ", each) for name, each in metrics.get("domains", {}).items()), ("", metrics)]:
+        if "map@100" in scores:
+            rankings |= {prefix + key.replace("_", " "): scores[key] for key in ("untrained", "before_rerank") if key in scores}
+            rankings[prefix + ("trained" if metrics["rerank"] == "none" else f"{metrics['rerank']} re-rank")] = scores
+    if rankings:
+        show_scores(rankings)
+
+
+def show_plan(stages: "Sequence[StageForecast]") -> None:
+    header = ["stage", "px", "parameters", "trained", "classes", "epochs", "steps", "batch", "GiB", "hours"]
+    rows = [
+        [
+            each.name,
+            str(each.size),
+            f"{each.parameters / 1e6:.1f} M",
+            f"{each.trainable / 1e6:.1f} M",
+            *map(_figure, (each.classes, each.epochs, each.steps)),
+            f"{each.layout.workers} x {each.layout.accumulation} x {each.layout.share}",
+            f"{each.memory_bytes / 2**30:.1f}",
+            _figure(each.hours),
+        ]
+        for each in stages
+    ]
+    hours = [each.hours for each in stages if each.hours is not None]
+    total = ["total", *[""] * 5, _figure(sum(each.steps for each in stages)), "", "", _figure(sum(hours) or None)]
+    show(header, [*rows, total])
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.3f}"

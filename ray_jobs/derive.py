@@ -1,0 +1,102 @@
+"""`arcray reduce` and `arcray align`: a model followed by a linear map, fitted on embedded training photos."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+
+from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.errors import UserError, check_choice
+from arcray.core.storage import PathLike, locate, output_folder, write_record
+from arcray.datasets.corpus import training_photos
+from arcray.datasets.sets import open_sets
+from arcray.inference import alignment, reduction
+from arcray.inference.embedder import open_model
+from arcray.inference.ensemble import write_mapped
+from arcray.ray_jobs.cluster import session
+from arcray.ray_jobs.embed import embed_sets
+from arcray.recipes.loader import load_recipe
+from arcray.training.aligning import train_alignment
+from arcray.training.run_folder import RunFolder
+
+Reduction = Literal["group", "random", "pca"]
+Alignment = Literal["trained", "procrustes", "least-squares"]
+
+FIT_PHOTOS = 50_000
+_RECORD = "derived.json"
+
+
+def _sample(data: PathLike | Sequence[PathLike], photos: int, seed: int) -> pa.Table:
+    if photos < 1 or seed < 0:
+        raise UserError(f"--photos is {photos} and --seed is {seed}. Give 1 or more photos, and a seed of 0 or more.")
+    table = training_photos(open_sets(data, seed))
+    return table.take(np.sort(np.random.default_rng(seed).permutation(len(table))[:photos]))
+
+
+def reduce(
+    model: str | Path,
+    *,
+    out: PathLike,
+    method: Reduction = "group",
+    dim: int = 64,
+    entries: int | None = None,
+    data: PathLike | Sequence[PathLike] = (),
+    photos: int = FIT_PHOTOS,
+    seed: int = 0,
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> Path:
+    """Narrow a model to `dim` without training, and return the new model. Only `pca` needs `data`."""
+    check_choice("method", method, get_args(Reduction))
+    if (method == "pca") != bool(data) or (entries is not None and method != "group"):
+        raise UserError("--method pca needs --data, which the others do not take; --entries is for --method group.")
+    compute, folder, embedder = Compute(workers, device, wait), locate(out), open_model(model)
+    if method == "group":
+        mapping = reduction.group_average(embedder.dim, dim, entries)
+    else:
+        mapping = reduction.random_projection(embedder.dim, dim, seed)  # for pca too, this checks `dim` early
+    sample = _sample(data, photos, seed) if data else None
+    with output_folder(folder, _RECORD):
+        write_record(folder / _RECORD, "run", {"method": method, "source": embedder.fingerprint})
+        if sample is not None:
+            (fitted,) = embed_sets(embedder, {folder / "embeddings/source": sample}, compute, "Embedding").values()
+            mapping = reduction.pca(fitted.read(), dim)
+        write_mapped(model, folder / "model", *mapping)
+    return folder / "model"
+
+
+def align(
+    model: str | Path,
+    to: str | Path,
+    data: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    method: Alignment = "procrustes",
+    photos: int = FIT_PHOTOS,
+    seed: int = 0,
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> Path:
+    """Map `model` into the space of the model `to`, so that the two can be averaged, and return the new model."""
+    check_choice("method", method, get_args(Alignment))
+    compute, folder, source, target = Compute(workers, device, wait), locate(out), open_model(model), open_model(to)
+    run, sample = RunFolder(locate(to)), _sample(data, photos, seed)
+    if method == "trained" and not (run.head.is_dir() and run.recipe.is_file()):
+        raise UserError(f"--method trained needs the class centres of {to}. Give --to a finished run's folder.")
+    with output_folder(folder, _RECORD):
+        write_record(folder / _RECORD, "run", {"method": method, "source": source.fingerprint})
+        with session(compute, RunFolder(folder).ray_log):
+            (ours,) = embed_sets(source, {folder / "embeddings/source": sample}, compute, "Embedding").values()
+            if method == "trained":
+                loss = load_recipe(run.recipe).loss
+                mapping = train_alignment(ours.read(), ours.require_labels(), run.head, loss, target.dim, seed)
+            else:
+                (theirs,) = embed_sets(target, {folder / "embeddings/target": sample}, compute, "Embedding").values()
+                fit = alignment.procrustes if method == "procrustes" else alignment.least_squares
+                mapping = fit(ours.read(), theirs.read())
+        write_mapped(model, folder / "model", *mapping, aligned_to=target.fingerprint)
+    return folder / "model"

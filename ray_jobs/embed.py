@@ -1,0 +1,69 @@
+"""`arcray embed`: images to a folder of embeddings."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow as pa
+
+from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.progress import say
+from arcray.core.storage import PathLike, locate
+from arcray.datasets.blocks import ImageBlocks
+from arcray.datasets.manifest import images_fingerprint
+from arcray.datasets.sources import open_images
+from arcray.inference.embedder import Embedder, open_model
+from arcray.models.precision import Precision
+from arcray.ray_jobs.cluster import session
+from arcray.ray_jobs.infer import infer
+from arcray.retrieval.embeddings import Embeddings
+from arcray.retrieval.embeddings_writer import SKIPPED_FILE, EmbeddingsWriter
+
+
+def embed(
+    model: str | Path,
+    images: PathLike,
+    *,
+    out: PathLike,
+    size: int | None = None,
+    scales: Sequence[float] = (1.0,),
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> Embeddings:
+    """Embed a folder or table of images into the folder `out`. An interrupted job continues where it stopped."""
+    compute, folder, table = Compute(workers, device, wait), locate(out), open_images(images)
+    return embed_sets(open_model(model, size=size, scales=scales), {folder: table}, compute, "Embedding")[folder]
+
+
+def embed_sets(
+    embedder: Embedder, sets: Mapping[Path, pa.Table], compute: Compute, title: str, precision: Precision = "auto"
+) -> dict[Path, Embeddings]:
+    """Fill each folder from its table of id, path and label. Ray is needed only if something is left to do."""
+    with ExitStack() as stack:
+        writers = [stack.enter_context(_writer(embedder, folder, table)) for folder, table in sets.items()]
+        sources = [
+            ImageBlocks(table["path"], writer.pending, embedder.sizes)
+            for table, writer in zip(sets.values(), writers, strict=True)
+        ]
+        if any(map(len, sources)):
+            with session(compute, writers[0].folder / "_ray.log") as cluster:
+                for done in infer(embedder, sources, cluster, title, precision):
+                    writers[done.source].add(done.rows, done.vectors, done.reasons)
+        finished = {writer.folder: writer.finish() for writer in writers}
+    for folder, embeddings in finished.items():
+        if len(embeddings.skipped):
+            say(f"{len(embeddings.skipped):,} image(s) could not be embedded: see {folder / SKIPPED_FILE}")
+    return finished
+
+
+def _writer(embedder: Embedder, folder: Path, table: pa.Table) -> EmbeddingsWriter:
+    return EmbeddingsWriter(
+        folder,
+        table,
+        model=embedder.fingerprint,
+        inputs=images_fingerprint(table),
+        dim=embedder.dim,
+        rerank=embedder.rerank,
+        members=getattr(embedder, "members", ()),
+    )

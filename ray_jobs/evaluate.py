@@ -1,0 +1,107 @@
+"""What `arcray run` does with a finished model: embed each data set's queries and gallery, search, and score."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from arcray.core.compute import Compute
+from arcray.core.fingerprint import fingerprint
+from arcray.datasets.manifest import Data, images_fingerprint
+from arcray.inference.embedder import Embedder
+from arcray.ray_jobs.embed import embed_sets
+from arcray.ray_jobs.search import search_many
+from arcray.recipes.schema import Recipe
+from arcray.retrieval.scoring import score
+from arcray.retrieval.truth import Truth, write_truth
+from arcray.training.setup import truth_of
+
+RESULTS = "results.parquet"
+_BEFORE_RERANK = "results-before-rerank.parquet"
+_UNTRAINED = "results-untrained.parquet"
+_SUBMISSION = "submission.csv"
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """One data set's search, kept in `folder`."""
+
+    data: Data
+    folder: Path
+    queries: pa.Table
+    gallery: pa.Table
+    labelled: pa.Table
+    """The photos whose labels re-ranking uses."""
+    truth: Truth | None
+
+    @property
+    def fingerprint(self) -> str:
+        solution = self.data.truth.read_bytes() if self.data.truth else None
+        return fingerprint(self.data.name, images_fingerprint(self.queries), images_fingerprint(self.gallery), solution)
+
+    def sets(self, *, untrained: bool, with_labelled: bool) -> dict[str, tuple[Path, pa.Table]]:
+        """Each role's embeddings folder and images. Roles that share their images share the folder."""
+        root = self.folder / ("embeddings-untrained" if untrained else "embeddings")
+        sets = {"queries": (root / "queries", self.queries)}
+        sets["gallery"] = sets["queries"] if self.data.same_set else (root / "gallery", self.gallery)
+        if with_labelled:
+            sets["train"] = sets["gallery"] if self.labelled is self.gallery else (root / "train", self.labelled)
+        return sets
+
+
+def domains_of(recipe: Recipe, data: Sequence[Data], folder: Path) -> list[Domain]:
+    """The data sets that have something to search. With several, each has its own folder under `domains/`."""
+    subset = recipe.search.train_subset
+    searched = [each for each in data if each.queries is not None and each.gallery is not None]
+    return [
+        Domain(
+            each,
+            folder if len(searched) == 1 else folder / "domains" / str(each.name),
+            each.queries,
+            each.gallery,
+            each.subset(subset) if subset and each.subsets else each.train,
+            truth_of(each),
+        )
+        for each in searched
+    ]
+
+
+def evaluate(
+    recipe: Recipe, domains: Sequence[Domain], model: Embedder, untrained: Embedder | None, compute: Compute
+) -> list[dict[str, Any]]:
+    """Write each domain's results, and return its scores; none where the data has no truth."""
+    reranked, precision = model.rerank != "none", recipe.runtime.precision
+    sets = [domain.sets(untrained=False, with_labelled=reranked) for domain in domains]
+    embed_sets(model, dict(pair for each in sets for pair in each.values()), compute, "Embedding", precision)
+    before = {each: each.sets(untrained=True, with_labelled=False) for each in domains if each.truth and untrained}
+    if untrained is not None and before:
+        folders = dict(pair for each in before.values() for pair in each.values())
+        embed_sets(untrained, folders, compute, "Embedding before training", precision)
+
+    def search(roles: dict[str, tuple[Path, pa.Table]], outs: dict[str, Path]) -> None:
+        train = roles["train"][0] if "train" in roles else None
+        search_many(roles["queries"][0], roles["gallery"][0], outs, k=recipe.search.k, train=train, **asdict(compute))
+
+    scores = []
+    for domain, roles in zip(domains, sets, strict=True):
+        folder, others = domain.folder, {}
+        for stale in (_BEFORE_RERANK, _UNTRAINED, _SUBMISSION):
+            (folder / stale).unlink(missing_ok=True)
+        outs = {model.rerank: folder / RESULTS}
+        if reranked:
+            outs["none"] = others["before_rerank"] = folder / _BEFORE_RERANK
+        if domain.data.subsets:
+            outs["auto"] = folder / _SUBMISSION  # the model's own choice again, in Kaggle's form
+        search(roles, outs)
+        if domain in before:
+            search(before[domain], {"none": folder / _UNTRAINED})
+            others["untrained"] = folder / _UNTRAINED
+        if domain.truth is None:
+            scores.append({})
+            continue
+        write_truth(domain.truth, folder / "truth.parquet")
+        beneath = {name: score(path, domain.truth) for name, path in others.items()}
+        scores.append(score(folder / RESULTS, domain.truth) | beneath)
+    return scores

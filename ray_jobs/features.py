@@ -1,0 +1,49 @@
+"""Fills the feature cache for a stage whose backbone is frozen."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from arcray.core.compute import Cluster
+from arcray.core.fingerprint import fingerprint
+from arcray.core.progress import say
+from arcray.inference.embedder import feature_extractor
+from arcray.ray_jobs.infer import infer
+from arcray.training.features import StageFeatures, plan_view, writing_view
+from arcray.training.job import Job
+from arcray.training.stages import opening_network
+from arcray.training.validation import rerank_stage
+
+
+def _cache_folder(job: Job, cluster: Cluster) -> Path:
+    if job.recipe.runtime.cache_dir is not None:
+        return Path(job.recipe.runtime.cache_dir) / "features"
+    if not cluster.private:
+        return job.folder.path / "features"  # the one place that every node is known to reach
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "arcray" / "features"
+
+
+def stage_features(job: Job, name: str, images: str, cluster: Cluster) -> StageFeatures:
+    """`images` is the corpus's fingerprint. Only the views that the cache lacks are computed."""
+    recipe, stage, holdout = job.recipe, job.recipe.stages[name], job.corpus.holdout
+    extractor = feature_extractor(opening_network(recipe, name, job.folder))
+    source = fingerprint(extractor.fingerprint, images, recipe.runtime.precision)
+    common = _cache_folder(job, cluster), source, job.corpus.table["path"]
+    rows = job.corpus.stage_data(stage).rows
+    views = [plan_view(*common, rows, stage.size, (recipe.augment, recipe.seed, n)) for n in range(stage.cached_views or 0)]
+    augmented, plain = [view for view, _ in views], None
+    if stage.holdout and len(holdout.rows):
+        wanted = np.concatenate([holdout.rows, holdout.references]) if rerank_stage(job) == name else holdout.rows
+        views.append(plan_view(*common, wanted, stage.size, None))
+        plain = views[-1][0]
+    if missing := [(view, blocks) for view, blocks in views if not view.folder.exists()]:
+        with ExitStack() as stack:
+            writers = [stack.enter_context(writing_view(view, blocks.rows, extractor.dim)) for view, blocks in missing]
+            sources = [blocks for _, blocks in missing]
+            for done in infer(extractor, sources, cluster, f"Features for {name}", recipe.runtime.precision):
+                writers[done.source].add(done.rows, done.vectors, done.reasons)
+    else:
+        say(f"Stage {name} reuses the features in {common[0]}.")
+    return StageFeatures(augmented, plain)

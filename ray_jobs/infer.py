@@ -1,0 +1,76 @@
+"""Batch inference: Ray Data decodes on CPUs into a pool of actors that each hold the model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import ray
+import ray.data
+import torch
+from numpy.typing import NDArray
+
+from arcray.core.compute import KEEP_HEAP_ENV, Cluster
+from arcray.core.errors import ArcrayError
+from arcray.core.progress import bar
+from arcray.datasets.blocks import Block, ImageBlocks, pixels_key
+from arcray.inference.embedder import Embedder
+from arcray.models.precision import Precision
+from arcray.ray_jobs.feed import decoded
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """Vectors for some rows of one source. Where there is a reason, the vector means nothing."""
+
+    source: int
+    rows: NDArray[np.int64]
+    vectors: NDArray[np.float32]
+    reasons: list[str | None]
+
+
+class _Model:
+    def __init__(self, embedder: "list[ray.ObjectRef[Embedder]]", on_gpu: bool, threads: int, precision: Precision) -> None:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = True
+        self._embedder: Embedder = ray.get(embedder[0])
+        self._embedder.prepare(torch.device("cuda" if on_gpu else "cpu"), precision)
+
+    def __call__(self, block: Block) -> Block:
+        vectors = self._embedder.embed({size: block[pixels_key(size)] for size in self._embedder.sizes})
+        return {key: block[key] for key in ("source", "row", "reason")} | {"vector": vectors}
+
+
+def infer(
+    embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, title: str, precision: Precision = "auto"
+) -> Iterator[Inferred]:
+    """Every row of every source exactly once, as one job: starting the actors is the fixed cost."""
+    placement = cluster.place()
+    dataset = decoded(sources).map_batches(
+        _Model,
+        batch_size=min(source.block_images for source in sources),
+        compute=ray.data.ActorPoolStrategy(size=min(placement.count, sum(map(len, sources)))),
+        fn_constructor_args=([ray.put(embedder)], cluster.on_gpu, placement.threads, precision),
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        runtime_env={"env_vars": KEEP_HEAP_ENV},
+    )
+    with bar(title, sum(len(source.rows) for source in sources)) as progress:
+        try:
+            for block in dataset.iter_batches(batch_size=None):
+                for source in np.unique(block["source"]).tolist():
+                    own = block["source"] == source
+                    reasons = [reason or None for reason in block["reason"][own]]
+                    yield Inferred(source, block["row"][own], block["vector"][own], reasons)
+                progress.advance(len(block["row"]))
+        except ray.exceptions.RayTaskError as error:
+            raise explained(error) from None
+
+
+def explained(error: BaseException) -> BaseException:
+    """The error of ours that Ray wrapped on its way from a worker, or `error` itself."""
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, ArcrayError) and not isinstance(inner, ray.exceptions.RayError):
+            return inner
+        inner = getattr(inner, "cause", None) or inner.__cause__
+    return error

@@ -1,0 +1,90 @@
+"""`arcray run` and `arcray demo`: labelled photos to a trained model and scored search results, on one Ray."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.fingerprint import fingerprint
+from arcray.core.progress import say
+from arcray.core.storage import PathLike, locate, read_record, write_record
+from arcray.datasets.demo import DEMO_PHOTOS
+from arcray.datasets.sets import open_sets
+from arcray.inference.embedder import open_model, untrained
+from arcray.models.store import RECORD
+from arcray.ray_jobs.cluster import session
+from arcray.ray_jobs.evaluate import RESULTS, Domain, domains_of, evaluate
+from arcray.ray_jobs.train import complete, prepared
+from arcray.recipes.loader import load_recipe
+from arcray.recipes.schema import Recipe
+from arcray.retrieval.pooling import join_results, pool_scores
+from arcray.training.run_folder import RunFolder
+from arcray.training.setup import TrainResult
+
+
+@dataclass(frozen=True)
+class RunResult:
+    training: TrainResult
+    results: Path | None
+    """The final ranking; None if the data has nothing to search."""
+    metrics: dict[str, Any]
+    """As in `metrics.json`."""
+
+
+def run(
+    recipe: PathLike | Recipe,
+    data: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    overrides: Sequence[str] = (),
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> RunResult:
+    """Train, embed, search, re-rank and score. The same call again does only what is left."""
+    compute, resolved, folder = Compute(workers, device, wait), load_recipe(recipe, overrides), RunFolder(locate(out))
+    sets = open_sets(data, resolved.seed)
+    domains = domains_of(resolved, sets, folder.path)
+    with prepared(resolved, sets, folder, compute) as training, ExitStack() as stack:
+        start_ray = cache(lambda: stack.enter_context(session(compute, folder.ray_log)))
+        if any(each.unfinished for each in training.networks):
+            start_ray()
+        trained = complete(training, compute)
+        if not domains:
+            say("The data has no queries and gallery, so there is nothing to search.")
+            return RunResult(trained, None, {})
+        model = read_record(folder.model / RECORD, "model")
+        inputs = fingerprint(model, resolved.search.model_dump(), [domain.fingerprint for domain in domains])
+        stored = read_record(folder.metrics, "metrics") if folder.metrics.exists() else {}
+        if stored.get("inputs") != inputs or not (folder.path / RESULTS).exists():
+            folder.metrics.unlink(missing_ok=True)
+            start_ray()
+            stored = _measure(resolved, domains, folder, compute)
+            stored |= {"rerank": trained.rerank, "rerank_reason": trained.rerank_reason, "inputs": inputs}
+            write_record(folder.metrics, "metrics", stored)
+    say(f"Results: {folder.path / RESULTS}")
+    return RunResult(trained, folder.path / RESULTS, stored)
+
+
+def _measure(recipe: Recipe, domains: Sequence[Domain], folder: RunFolder, compute: Compute) -> dict[str, Any]:
+    model = open_model(folder.model, scales=recipe.search.scales)
+    before = None
+    if recipe.stages and recipe.search.score_untrained:
+        before = untrained(recipe.model, list(recipe.stages.values())[-1 if recipe.model.cnn is None else 0].size)
+    scores = evaluate(recipe, domains, model, before, compute)
+    if len(domains) == 1:
+        return scores[0]
+    join_results({str(each.data.name): each.folder / RESULTS for each in domains}, folder.path / RESULTS)
+    named = {each.data.name: found for each, found in zip(domains, scores, strict=True) if found}
+    return pool_scores(list(named.values())) | {"domains": named}
+
+
+def demo(
+    *, out: PathLike = "runs/demo", workers: int | None = None, device: Device = "auto", wait: float = DEFAULT_WAIT
+) -> RunResult:
+    """`run` with the `demo` recipe on the grocery photos that ship with arcray."""
+    say("The photos are from the Grocery Store Dataset by Klasson, Zhang and Kjellström (MIT licence).")
+    return run("demo", DEMO_PHOTOS, out=out, workers=workers, device=device, wait=wait)

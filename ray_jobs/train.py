@@ -1,0 +1,72 @@
+"""`arcray train`: a recipe and labelled photos to a model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from arcray.core.compute import DEFAULT_WAIT, Cluster, Compute, Device
+from arcray.core.progress import say
+from arcray.core.storage import PathLike, locate, output_folder
+from arcray.datasets.manifest import Data
+from arcray.datasets.sets import open_sets
+from arcray.ray_jobs.cluster import session
+from arcray.ray_jobs.features import stage_features
+from arcray.ray_jobs.trainer import fit
+from arcray.recipes.loader import load_recipe
+from arcray.recipes.schema import Recipe
+from arcray.training.members import EnsembleTraining
+from arcray.training.run_folder import RUN_RECORD, RunFolder
+from arcray.training.setup import Training, TrainResult
+
+
+def train(
+    recipe: PathLike | Recipe,
+    data: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    overrides: Sequence[str] = (),
+    workers: int | None = None,
+    device: Device = "auto",
+    wait: float = DEFAULT_WAIT,
+) -> TrainResult:
+    """Train `recipe` on `data` (one or more of `[NAME=]PATH`). The same call again continues an unfinished run."""
+    compute, resolved = Compute(workers, device, wait), load_recipe(recipe, overrides)
+    with prepared(resolved, open_sets(data, resolved.seed), RunFolder(locate(out)), compute) as training:
+        return complete(training, compute)
+
+
+@contextmanager
+def prepared(
+    recipe: Recipe, data: Sequence[Data], folder: RunFolder, compute: Compute
+) -> Iterator[Training | EnsembleTraining]:
+    """Check all that can be checked, then hold the run folder. Ray has not started."""
+    training = (EnsembleTraining if recipe.members else Training)(recipe, data, folder, compute.workers)
+    for note in dict.fromkeys([note for each in data for note in each.notes] + training.notes):
+        say(note)
+    with output_folder(folder.path, RUN_RECORD):
+        training.claim()
+        yield training
+
+
+def complete(training: Training | EnsembleTraining, compute: Compute) -> TrainResult:
+    if pending := [each for each in training.networks if each.unfinished]:
+        with session(compute, training.folder.ray_log) as cluster:
+            for each in pending:
+                each.check_workers(cluster.place().count)
+            for each in pending:
+                _train_network(each, cluster, compute.wait)
+    result = training.finish()
+    say(f"Model: {result.model}\nRe-ranking: {result.rerank}. {result.rerank_reason}")
+    return result
+
+
+def _train_network(training: Training, cluster: Cluster, wait: float) -> None:
+    job, where = training.job, "GPU" if cluster.on_gpu else "CPU"
+    say(f"Training {job.folder.path.name} with {cluster.place().count} {where} worker(s). {training.overview}")
+    while stages := training.unfinished:
+        # One start of the workers serves all stages, up to the next whose features must be extracted first.
+        cached = [name for name in stages if job.recipe.stages[name].cached_views]
+        features = {}
+        if stages[0] in cached:
+            features[stages[0]] = stage_features(job, cached.pop(0), training.images, cluster)
+        fit(replace(job, features=features), stages[: stages.index(cached[0])] if cached else stages, cluster, wait)

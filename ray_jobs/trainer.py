@@ -1,0 +1,122 @@
+"""Runs stages on Ray Train's workers, and relays the first worker's events to the driver."""
+
+import math
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
+from ray.util.queue import Queue
+
+from arcray.core.compute import KEEP_HEAP_ENV, Cluster, Placement
+from arcray.core.errors import ArcrayError
+from arcray.models import collectives
+from arcray.ray_jobs.feed import stream
+from arcray.ray_jobs.infer import explained
+from arcray.training.job import Event, Job, Worker
+from arcray.training.loop import StageLoop
+from arcray.training.monitor import Monitor
+
+_START_TIMEOUT_SECONDS = 60  # Ray Train's own, for each attempt to gather the workers
+
+
+class _FileBackend(_TorchBackend):
+    """Workers on one machine meet through a file: torch's usual TCP store would listen on every interface."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(_set_torch_distributed_env_vars)
+        count = len(worker_group)
+        setup = partial(_setup_torch_process_group, backend_config.backend, init_method=backend_config.init_method)
+        ray.get([worker_group.execute_single_async(rank, partial(setup, rank, count)) for rank in range(count)])
+
+
+@dataclass
+class _FileConfig(TorchConfig):
+    @property
+    def backend_cls(self) -> type[_FileBackend]:
+        return _FileBackend
+
+
+def _work(config: dict[str, Any]) -> None:
+    job, events, placement = ray.get(config["job"]), config["events"], config["placement"]
+    torch.set_num_threads(placement.threads)
+    device = ray.train.torch.get_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    def report(event: Event) -> None:
+        if collectives.rank() == 0:
+            events.put_nowait(event)
+
+    try:
+        for name in config["stages"]:
+            StageLoop(job, Worker(device, partial(stream, consumers=placement.count), report), name).run()
+    except Exception as error:
+        if isinstance(ours := explained(error), ArcrayError):
+            events.put(ours)
+        raise
+
+
+@contextmanager
+def _relaying(job: Job, failures: list[ArcrayError]) -> Iterator[Queue]:
+    events = Queue(actor_options={"num_cpus": 0})
+
+    def relay() -> None:
+        with closing(Monitor(job.folder)) as monitor:
+            while (event := events.get()) is not None:
+                if isinstance(event, ArcrayError):
+                    failures.append(event)
+                else:
+                    monitor.show(event)
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield events
+    finally:
+        events.put(None)
+        thread.join()
+        events.shutdown(force=True)
+
+
+def _scaling(placement: Placement) -> ray.train.ScalingConfig:
+    resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if placement.gpus else {})
+    return ray.train.ScalingConfig(placement.count, use_gpu=placement.gpus > 0, resources_per_worker=resources)
+
+
+def fit(job: Job, stages: Sequence[str], cluster: Cluster, wait: float) -> None:
+    """Train `stages` in order, each from its newest checkpoint."""
+    placement, failures = cluster.place(), list[ArcrayError]()
+    backend = "nccl" if cluster.on_gpu else "gloo"
+    with tempfile.TemporaryDirectory() as meeting, _relaying(job, failures) as events:
+        trainer = TorchTrainer(
+            _work,
+            train_loop_config={"job": ray.put(job), "stages": stages, "events": events, "placement": placement},
+            torch_config=_FileConfig(backend, f"file://{meeting}/store") if cluster.private else TorchConfig(backend),
+            scaling_config=_scaling(placement),
+            run_config=ray.train.RunConfig(
+                # A fresh name, since Ray Train would resume an old one whatever it was asked to do this time.
+                name=f"train-{uuid.uuid4().hex[:8]}",
+                storage_path=str(job.folder.ray_log.parent),
+                failure_config=ray.train.FailureConfig(controller_failure_limit=math.ceil(wait / _START_TIMEOUT_SECONDS)),
+                worker_runtime_env={"env_vars": KEEP_HEAP_ENV},
+            ),
+        )
+        try:
+            trainer.fit()
+            return
+        except ray.train.TrainingFailedError as error:
+            failure = error
+    if failures:
+        raise failures[0]
+    raise ArcrayError(f"{failure}\nThe same command continues from the last checkpoint. Log: {job.folder.ray_log}")

@@ -1,0 +1,38 @@
+"""Several data sets, each searched in its own gallery, reported as one."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from arcray.core.storage import atomic_file
+
+
+def pool_scores(scores: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Scores over all queries together: counts add and means are weighted. Keys that some set lacks are left out."""
+    queries = sum(each["queries"] for each in scores)
+    pooled: dict[str, Any] = {}
+    for key, first in (scores[0] if scores else {}).items():
+        if not all(key in each for each in scores):
+            continue
+        if isinstance(first, Mapping):
+            pooled[key] = pool_scores([each[key] for each in scores])
+        elif isinstance(first, int):
+            pooled[key] = sum(each[key] for each in scores)
+        else:
+            pooled[key] = sum(each[key] * each["queries"] for each in scores) / queries
+    return pooled
+
+
+def join_results(files: Mapping[str, Path], out: Path) -> None:
+    """One Parquet result file from one for each named set. Ids gain the prefix `NAME/`."""
+    schema = pq.read_schema(next(iter(files.values())))
+    with atomic_file(out) as draft, pq.ParquetWriter(draft, schema) as writer:
+        for name, file in files.items():
+            for batch in pq.ParquetFile(file).iter_batches():
+                for column in ("query_id", "id"):
+                    prefixed = pc.binary_join_element_wise(name, batch[column], "/")
+                    batch = batch.set_column(schema.get_field_index(column), column, prefixed)
+                writer.write_batch(batch)

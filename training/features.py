@@ -1,0 +1,92 @@
+"""Features of a frozen backbone, computed once and shared by every run that would compute the same ones."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from arcray.core.fingerprint import fingerprint
+from arcray.core.storage import FORMAT_VERSIONS, atomic_folder, read_record, write_record
+from arcray.datasets.blocks import ImageBlocks
+from arcray.datasets.plan import image_seeds
+from arcray.recipes.schema import Augment
+
+
+@dataclass(frozen=True)
+class View:
+    """One cached pass over some rows of the corpus: `features.npy` has a row for each of `rows.npy`, which rise."""
+
+    folder: Path
+
+    def read(self) -> "ViewReader":
+        return ViewReader(self.folder)
+
+
+class ViewReader:
+    def __init__(self, folder: Path) -> None:
+        self._rows = np.load(folder / "rows.npy")
+        self._features = np.load(folder / "features.npy", mmap_mode="r")
+        self._unreadable: dict[str, str] = read_record(folder / "features.json", "features")["unreadable"]
+
+    def take(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.float32], NDArray[np.object_]]:
+        """The rows' features, and for each an empty string or why its image could not be read."""
+        reasons = np.array([self._unreadable.get(str(row), "") for row in rows.tolist()], dtype=object)
+        return self._features[np.searchsorted(self._rows, rows)], reasons
+
+
+@dataclass(frozen=True)
+class StageFeatures:
+    augmented: Sequence[View]
+    plain: View | None
+    """The photos that validation needs, without augmentation."""
+
+
+def plan_view(
+    cache: Path,
+    source: str,
+    paths: pa.ChunkedArray,
+    rows: NDArray[np.int64],
+    size: int,
+    augmentation: tuple[Augment, int, int] | None,
+) -> tuple[View, ImageBlocks]:
+    """Where a view is kept, and the work that makes it.
+
+    `source` is a fingerprint of the extractor and the images. `augmentation` is the settings, the seed and the
+    view's number, or None for the evaluation view.
+    """
+    rows = np.unique(rows)
+    blocks, settings = ImageBlocks(paths, rows, (size,)), None
+    if augmentation is not None:
+        augment, seed, number = augmentation
+        blocks = ImageBlocks(paths, rows, (size,), (augment, image_seeds(seed, "cached view", number, rows)))
+        settings = [augment.model_dump(), seed, number]
+    return View(cache / fingerprint(FORMAT_VERSIONS["features"], source, rows.data, settings)), blocks
+
+
+class ViewWriter:
+    def __init__(self, draft: Path, rows: NDArray[np.int64], width: int) -> None:
+        np.save(draft / "rows.npy", rows)
+        self._rows = rows
+        self.features = np.lib.format.open_memmap(draft / "features.npy", "w+", np.float32, (len(rows), width))
+        self.unreadable: dict[str, str] = {}
+        self.missing = len(rows)
+
+    def add(self, rows: NDArray[np.int64], features: NDArray[np.float32], reasons: Sequence[str | None]) -> None:
+        self.features[np.searchsorted(self._rows, rows)] = features
+        self.unreadable |= {str(row): reason for row, reason in zip(rows.tolist(), reasons, strict=True) if reason}
+        self.missing -= len(rows)
+
+
+@contextmanager
+def writing_view(view: View, rows: NDArray[np.int64], width: int) -> Iterator[ViewWriter]:
+    with atomic_folder(view.folder) as draft:
+        writer = ViewWriter(draft, rows, width)
+        yield writer
+        if writer.missing:
+            raise RuntimeError(f"{writer.missing} rows of {view.folder} were never computed")
+        writer.features.flush()
+        write_record(draft / "features.json", "features", {"unreadable": writer.unreadable})

@@ -1,0 +1,79 @@
+"""What a training worker is given, and what it reports."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import torch
+
+from arcray.datasets.blocks import Stream
+from arcray.datasets.corpus import Corpus
+from arcray.recipes.schema import Recipe
+from arcray.retrieval.truth import Truth
+from arcray.training.checkpoint import StageState
+from arcray.training.features import StageFeatures
+from arcray.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """The data's own queries, for `validation.log_benchmark`."""
+
+    queries: pa.Table
+    gallery: pa.Table
+    same_set: bool
+    truth: Truth
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    folder: RunFolder
+    corpus: Corpus
+    features: Mapping[str, StageFeatures] = field(default_factory=dict)
+    """For each stage with `cached_views`."""
+    benchmark: Benchmark | None = None
+
+
+@dataclass(frozen=True)
+class StageOpened:
+    stage: str
+    step: int
+    steps: int
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class StepsDone:
+    stage: str
+    step: int
+    loss: float | None
+    rate: float
+    images_per_second: float
+    feed_wait: float
+    """The share of the time spent waiting for batches."""
+
+
+@dataclass(frozen=True)
+class EpochDone:
+    stage: str
+    step: int
+    figures: dict[str, float]
+
+
+@dataclass(frozen=True)
+class StageDone:
+    stage: str
+    state: StageState
+
+
+Event = StageOpened | StepsDone | EpochDone | StageDone
+
+
+@dataclass(frozen=True)
+class Worker:
+    """How one process computes, gets its images and is heard. Only the first worker's events are wanted."""
+
+    device: torch.device
+    stream: Stream
+    report: Callable[[Event], None]

@@ -1,0 +1,151 @@
+"""One worker's way through one stage. Every recipe runs on this loop."""
+
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from arcray.core.errors import ArcrayError
+from arcray.datasets.plan import EpochPlan, Layout
+from arcray.models import collectives
+from arcray.training.batches import stage_batches
+from arcray.training.checkpoint import StageState, restore_checkpoint, save_checkpoint
+from arcray.training.drift import Drift
+from arcray.training.job import EpochDone, Job, StageDone, StageOpened, StepsDone, Worker
+from arcray.training.schedule import rate_factor
+from arcray.training.stages import opening_head, opening_network, seed_for
+from arcray.training.step import TrainStep, to_device
+from arcray.training.validation import Validator, rerank_stage
+
+# Reading the tallies makes the host wait for the device, so it happens once in this many quick steps.
+_QUICK_STEPS_BETWEEN_REPORTS = 25
+_STEPS_THAT_REPAY_COMPILING = 3000
+MAX_SKIPPED_STEPS = 3
+"""Non-finite steps that stop the run, unless a whole report passes without one in between."""
+MAX_UNREADABLE_SHARE = 0.2
+_IMAGES_BEFORE_JUDGING = 100
+
+
+@dataclass
+class _Window:
+    """What this worker saw since the last report."""
+
+    started: float = field(default_factory=time.monotonic)
+    waited: float = 0.0
+    steps: int = 0
+    images: int = 0
+    unreadable: dict[int, str] = field(default_factory=dict)
+
+
+class StageLoop:
+    def __init__(self, job: Job, worker: Worker, name: str) -> None:
+        recipe, stage = job.recipe, job.recipe.stages[name]
+        self._job, self._worker, self._name, self._stage = job, worker, name, stage
+        data = job.corpus.stage_data(stage)
+        layout = Layout.of(stage.batch_size, collectives.world_size(), stage.worker_batch)
+        self._labels, self._plan = data.labels, EpochPlan(data, layout, recipe.seed, name)
+        self._steps = stage.epochs_run * self._plan.steps_per_epoch
+        network = opening_network(recipe, name, job.folder)
+        head = opening_head(recipe, name, job.folder, data, network.dim, worker.device)
+        self._drift = Drift(network, head)
+        on_gpu = worker.device.type == "cuda"
+        repays = on_gpu and name not in job.features and self._steps >= _STEPS_THAT_REPAY_COMPILING
+        compiled = recipe.runtime.compile == "always" or (recipe.runtime.compile == "auto" and repays)
+        self._step = TrainStep(network, head, stage, recipe.runtime, accumulation=layout.accumulation, compiled=compiled)
+        self._validator = Validator(job, worker, name, network, layout.share)
+        saved = job.folder.checkpoints(name)
+        self._state = restore_checkpoint(saved[-1], self._step, self._labels) if saved else StageState()
+        self._report_every = _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
+        self._saved_at, self._recent_skips = time.monotonic(), 0
+
+    def run(self) -> None:
+        state, device, per_epoch = self._state, self._worker.device, self._plan.steps_per_epoch
+        self._worker.report(StageOpened(self._name, state.step, self._steps, self._stage.batch_size))
+        batches = stage_batches(self._job, self._worker, self._name, self._plan, range(state.step, self._steps))
+        window = _Window()
+        asked = window.started
+        for batch in batches:
+            window.waited += time.monotonic() - asked
+            # Dropout is then a function of the step, so a resumed run draws what an undisturbed one would.
+            torch.manual_seed(seed_for(self._job.recipe.seed, self._name, state.step, collectives.rank()))
+            factor = rate_factor(self._stage, state.step, per_epoch)
+            self._step(to_device(batch.inputs, device), to_device(batch.targets, device), factor)
+            state.step += 1
+            window.steps += 1
+            window.images += int((batch.targets >= 0).sum())
+            window.unreadable |= batch.unreadable
+            epoch_ended = state.step % per_epoch == 0
+            if epoch_ended or window.steps == self._report_every:
+                overdue = self._settle(window, self._stage.lr * factor)
+                if epoch_ended:
+                    self._end_epoch()
+                if (epoch_ended or overdue) and state.step < self._steps:
+                    self._save(final=False)
+                window = _Window()
+            asked = time.monotonic()
+        state.drift = self._drift.measure(self._step.network, self._step.head)
+        if rerank_stage(self._job) == self._name:
+            state.rerank = self._validator.rerank_choice()
+        self._save(final=True)
+        self._worker.report(StageDone(self._name, state))
+
+    def _settle(self, window: _Window, rate: float) -> bool:
+        """Pool the workers' windows, stop on trouble, and report. Returns whether a checkpoint is due."""
+        state = self._state
+        loss, skipped, own_failures = self._step.tallies.tolist()
+        self._step.tallies.zero_()
+        now = time.monotonic()
+        overdue = now - self._saved_at > 60 * self._job.recipe.runtime.checkpoint_minutes
+        windows, failures, overdues = zip(*collectives.gather_objects((window, own_failures, overdue)), strict=True)
+        ids = self._job.corpus.table["id"]
+        state.unreadable |= {ids[row].as_py(): reason for each in windows for row, reason in each.unreadable.items()}
+        self._check_unreadable()
+        self._check_skips(int(skipped), window.steps, [rank for rank, count in enumerate(failures) if count])
+        images = sum(each.images for each in windows)
+        counted = round(images * (1 - skipped / window.steps))
+        state.epoch_loss, state.epoch_images = state.epoch_loss + loss, state.epoch_images + counted
+        seconds = now - window.started
+        mean_loss = loss / counted if counted else None
+        self._worker.report(StepsDone(self._name, state.step, mean_loss, rate, images / seconds, window.waited / seconds))
+        return any(overdues)
+
+    def _check_unreadable(self) -> None:
+        unreadable, per_epoch = self._state.unreadable, self._plan.images_per_epoch
+        tried = min(max(self._state.step * self._stage.batch_size, _IMAGES_BEFORE_JUDGING), len(self._job.corpus.table))
+        if len(unreadable) > MAX_UNREADABLE_SHARE * tried or len(unreadable) >= per_epoch:
+            example, reason = next(iter(unreadable.items()))
+            raise ArcrayError(
+                f"{len(unreadable):,} training photos cannot be read, over {MAX_UNREADABLE_SHARE:.0%} of those tried; "
+                f"for example {example}: {reason}. Check the data's paths."
+            )
+
+    def _check_skips(self, skipped: int, steps: int, ranks: list[int]) -> None:
+        state = self._state
+        state.skipped_steps += skipped
+        self._recent_skips = self._recent_skips + skipped if skipped else 0
+        if self._recent_skips >= MAX_SKIPPED_STEPS or state.skipped_steps == self._steps:
+            source = f"the network on worker(s) {', '.join(map(str, ranks))}" if ranks else "the head or the gradients"
+            raise ArcrayError(
+                f"The loss was not finite {self._recent_skips} times in stage '{self._name}', epoch "
+                f"{(state.step - 1) // self._plan.steps_per_epoch + 1}, by step {state.step}; it arose in {source}. "
+                f"Those steps changed no weight. Lower stages.{self._name}.lr, or set clip_norm or warmup_epochs."
+            )
+
+    def _end_epoch(self) -> None:
+        state = self._state
+        # Each worker keeps its own BatchNorm statistics; the first one's are saved, so those are validated.
+        collectives.copy_from_first([b for name, b in self._step.network.named_buffers() if "running" in name])
+        figures = {"epoch": float(len(state.epochs) + 1)}
+        if state.epoch_images:
+            figures["loss"] = state.epoch_loss / state.epoch_images
+        state.epochs.append(figures | self._validator.scores())
+        state.epoch_loss, state.epoch_images = 0.0, 0
+        self._worker.report(EpochDone(self._name, state.step, state.epochs[-1]))
+
+    def _save(self, *, final: bool) -> None:
+        folder = self._job.folder
+        path = folder.stage(self._name) if final else folder.checkpoint(self._name, self._state.step)
+        save_checkpoint(path, self._step, self._labels, self._state, final=final)
+        if collectives.rank() == 0:
+            folder.prune(self._name)
+        self._saved_at = time.monotonic()

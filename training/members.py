@@ -1,0 +1,53 @@
+"""An ensemble recipe: each member is an ordinary run under `members/`, or a finished model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from arcray.core.fingerprint import fingerprint
+from arcray.core.storage import read_record, write_record
+from arcray.datasets.manifest import Data
+from arcray.inference.catalogue import model_folder
+from arcray.inference.ensemble import write_ensemble
+from arcray.models.store import RECORD
+from arcray.recipes.loader import load_members
+from arcray.recipes.schema import Recipe
+from arcray.training.run_folder import RunFolder
+from arcray.training.setup import Training, TrainResult
+
+
+class EnsembleTraining:
+    """The counterpart of `Training`. Every member is checked before the first is trained."""
+
+    def __init__(self, recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None) -> None:
+        self._recipe, self.folder = recipe, folder
+        self._given = {name: model_folder(each.model) for name, each in recipe.members.items() if each.model}
+        self._trained = {
+            name: Training(member, data, RunFolder(folder.path / "members" / name), workers)
+            for name, member in load_members(recipe).items()
+        }
+        self.networks = list(self._trained.values())
+        self.notes = [note for each in self.networks for note in each.notes]
+
+    def claim(self) -> None:
+        # Each member guards its own folder, so members and weights may change without losing any training.
+        self.folder.claim_for_ensemble(self._recipe)
+        for each in self.networks:
+            each.claim()
+
+    def finish(self) -> TrainResult:
+        recipe, folder = self._recipe, self.folder
+        results = {name: each.finish() for name, each in self._trained.items()}
+        models: list[Path] = [self._given.get(name) or results[name].model for name in recipe.members]
+        records = [read_record(model / RECORD, "model") for model in models]
+        rerank, reason = str(recipe.search.rerank), "The recipe sets it."
+        if rerank == "auto":
+            rerank = "soft" if all(record["rerank"] == "soft" for record in records) else "none"
+            reason = "An ensemble re-ranks only if validation chose that for every member."
+        weights = [member.weight for member in recipe.members.values()]
+        made_of = {"members": fingerprint(records, weights, recipe.combine, rerank)}
+        if not (folder.model.exists() and folder.summary.exists() and read_record(folder.summary, "training") == made_of):
+            folder.summary.unlink(missing_ok=True)
+            write_ensemble(models, folder.model, weights=weights, combine=recipe.combine, rerank=rerank)
+            write_record(folder.summary, "training", made_of)
+        stages = {f"{name}/{stage}": found for name, each in results.items() for stage, found in each.stages.items()}
+        return TrainResult(folder.path, folder.model, rerank, reason, stages)

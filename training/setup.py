@@ -1,0 +1,122 @@
+"""The driver's side of training, apart from Ray: everything that can be checked first, and the finished model."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+from arcray.core.progress import say
+from arcray.core.sheets import write_skipped
+from arcray.core.storage import atomic_folder, read_record, write_record
+from arcray.datasets.corpus import build_corpus
+from arcray.datasets.manifest import Data, images_fingerprint
+from arcray.models.store import RECORD, load_network, save_network
+from arcray.recipes.schema import Recipe
+from arcray.retrieval.arrays import positions
+from arcray.retrieval.truth import Truth, read_truth, truth_by_label
+from arcray.training.checkpoint import read_state
+from arcray.training.checks import check_classes, check_layouts, stage_shapes
+from arcray.training.job import Benchmark, Job
+from arcray.training.run_folder import RunFolder
+from arcray.training.stages import write_start
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    out: Path
+    model: Path
+    rerank: str
+    """What `arcray search` applies by default to this model's embeddings."""
+    rerank_reason: str
+    stages: dict[str, Any]
+    """For each stage, its epochs' figures and its drift."""
+
+
+def truth_of(data: Data) -> Truth | None:
+    """Which gallery photos answer each query, if the data says."""
+    if data.truth is not None:
+        return read_truth(data.truth)
+    if data.queries is None or data.gallery is None:
+        return None
+    if any(table["label"].null_count == len(table) for table in (data.queries, data.gallery)):
+        return None
+    return truth_by_label(data.queries, data.gallery, data.same_set)
+
+
+def _benchmark(data: Sequence[Data]) -> Benchmark | None:
+    for each in data:
+        if each.queries is not None and each.gallery is not None and (truth := truth_of(each)) is not None:
+            scored = positions(each.queries["id"], truth.query_ids.filter(truth.scored)) >= 0
+            queries = each.queries if each.same_set else each.queries.filter(scored)
+            return Benchmark(queries, each.gallery, each.same_set, truth)
+    say("The data has no scored queries, so there is no benchmark score to log.")
+    return None
+
+
+class Training:
+    """One recipe on its data, checked. Nothing is written until `claim`."""
+
+    def __init__(self, recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None) -> None:
+        self._shapes = stage_shapes(recipe)
+        corpus = build_corpus(data, recipe)
+        self.job = Job(recipe, folder, corpus, benchmark=_benchmark(data) if recipe.validation.log_benchmark else None)
+        self.check_workers(workers or 1)
+        self.folder, self.images, self.notes = folder, images_fingerprint(corpus.table), list(corpus.notes)
+
+    @property
+    def networks(self) -> list["Training"]:
+        return [self]
+
+    @property
+    def overview(self) -> str:
+        table, holdout = self.job.corpus.table, self.job.corpus.holdout
+        unseen = table["label"].take(holdout.rows[holdout.unseen]).unique()
+        return (
+            f"{len(table):,} photos of {len(table['label'].unique()):,} classes; validation holds out "
+            f"{len(holdout.rows):,} photos, with {len(unseen):,} whole classes."
+        )
+
+    def check_workers(self, workers: int) -> None:
+        check_layouts(self._shapes, workers)
+        check_classes(self.job.recipe, self.job.corpus, workers)
+
+    def claim(self) -> None:
+        self.job.folder.claim(self.job.recipe, self.images)
+        if self.unfinished:
+            write_start(self.job.recipe, self.job.folder)
+
+    @property
+    def unfinished(self) -> list[str]:
+        """The stages still to run. A finished model needs no checkpoints, so they may have been deleted."""
+        folder = self.job.folder
+        return [] if folder.model.exists() else [n for n in self.job.recipe.stages if not folder.stage(n).exists()]
+
+    def finish(self) -> TrainResult:
+        """Publish the last stage as the run's model, with the choice of re-ranking."""
+        recipe, folder = self.job.recipe, self.job.folder
+        last = folder.stage(list(recipe.stages)[-1])
+        if not folder.model.exists():
+            self._summarise()
+            with atomic_folder(folder.head) as draft:
+                shutil.copytree(last / "head", draft, dirs_exist_ok=True)
+        summary = read_record(folder.summary, "training")
+        choice = summary["rerank"] or {"rerank": "none", "reason": "No held-out classes tested re-ranking."}
+        if recipe.search.rerank != "auto":
+            choice = {"rerank": recipe.search.rerank, "reason": "The recipe sets it."}
+        if not folder.model.exists():
+            save_network(load_network(last / "model"), folder.model, rerank=choice["rerank"])
+        elif (record := read_record(folder.model / RECORD, "model"))["rerank"] != choice["rerank"]:
+            write_record(folder.model / RECORD, "model", record | {"rerank": choice["rerank"]})
+        return TrainResult(folder.path, folder.model, choice["rerank"], choice["reason"], summary["stages"])
+
+    def _summarise(self) -> None:
+        folder = self.job.folder
+        states = {name: read_state(folder.stage(name)) for name in self.job.recipe.stages}
+        stages = {n: {"epochs": s.epochs, "drift": s.drift, "skipped_steps": s.skipped_steps} for n, s in states.items()}
+        choice = next((state.rerank for state in states.values() if state.rerank), None)
+        write_record(folder.summary, "training", {"stages": stages, "rerank": choice})
+        if unreadable := {name: reason for state in states.values() for name, reason in state.unreadable.items()}:
+            write_skipped(folder.skipped, sorted(unreadable.items()))
+            say(f"{len(unreadable):,} training photo(s) could not be read and were left out: see {folder.skipped}")

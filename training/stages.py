@@ -1,0 +1,72 @@
+"""What a stage starts from: the network that the last one left, and every class centre learnt so far."""
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from arcray.core.fingerprint import fingerprint
+from arcray.core.storage import atomic_folder
+from arcray.datasets.corpus import StageData
+from arcray.models.head import MarginHead
+from arcray.models.head_store import load_head_rows
+from arcray.models.network import Network, build_network, fetch_graft_weights, reshape
+from arcray.models.store import load_network, save_network
+from arcray.recipes.schema import Recipe
+from arcray.training.checkpoint import head_tensors, owned_labels
+from arcray.training.run_folder import RunFolder
+
+_GRAFT = "graft.safetensors"
+
+
+def seed_for(*parts: object) -> int:
+    return int(fingerprint(*parts)[:15], 16)
+
+
+def earlier_stages(recipe: Recipe, name: str) -> list[str]:
+    names = list(recipe.stages)
+    return names[: names.index(name)]
+
+
+def centre_sources(recipe: Recipe, name: str) -> list[str]:
+    """The stages whose centres this one inherits, oldest first."""
+    sources: list[str] = []
+    for stage in [*earlier_stages(recipe, name), name]:
+        sources = [stage] if recipe.stages[stage].new_head else [*sources, stage]
+    return sources[:-1]
+
+
+def write_start(recipe: Recipe, folder: RunFolder) -> None:
+    """Fetch the pretrained weights into the run folder, so that no worker needs the model hub."""
+    if folder.start.exists():
+        return
+    with torch.random.fork_rng(devices=[]), atomic_folder(folder.start) as draft:
+        torch.manual_seed(recipe.seed)
+        geometry = next(iter(recipe.stages.values())).geometry
+        save_network(build_network(recipe.model, geometry, pretrained=recipe.model.pretrained), draft / "model")
+        if (graft := fetch_graft_weights(recipe.model)) is not None:
+            save_file({name: value.contiguous() for name, value in graft.items()}, draft / _GRAFT)
+
+
+def opening_network(recipe: Recipe, name: str, folder: RunFolder) -> Network:
+    earlier = earlier_stages(recipe, name)
+    network = load_network((folder.stage(earlier[-1]) if earlier else folder.start) / "model")
+    geometry, graft = recipe.stages[name].geometry, folder.start / _GRAFT
+    if network.geometry == geometry:
+        return network
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed_for(recipe.seed, name))
+        return reshape(network, geometry, load_file(graft) if graft.exists() else None)
+
+
+def opening_head(
+    recipe: Recipe, name: str, folder: RunFolder, data: StageData, dim: int, device: torch.device
+) -> MarginHead:
+    stage = recipe.stages[name]
+    loss = recipe.loss
+    if stage.margin is not None:
+        loss = loss.model_copy(update={"margin": stage.margin, "min_margin": None})
+    sizes = np.asarray(data.class_sizes)
+    head = MarginHead(sizes, dim, loss, batch_size=stage.batch_size, seed=seed_for(recipe.seed, name), device=device)
+    for source in centre_sources(recipe, name):
+        load_head_rows(folder.stage(source) / "head", owned_labels(head, data.labels), head_tensors(head))
+    return head
