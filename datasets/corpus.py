@@ -91,10 +91,8 @@ class Corpus:
 
 def build_corpus(data: Sequence[Data], recipe: Recipe) -> Corpus:
     """Join the sets in the order of their names. The holdout depends on them, the seed and `recipe.validation` only."""
-    _check_names(data)
-    data = sorted(data, key=lambda one: one.name or UNNAMED)
-    # One chunk, because each `take` of a few rows would otherwise join them all again.
-    table = pa.concat_tables(_training_photos(one) for one in data).combine_chunks()
+    table = training_photos(data)
+    data = _by_name(data)
     selections = Selections(_masks(data), named=data[0].name is not None)
     keys = {key: selections.resolve(key) for stage in recipe.stages.values() for key in stage.data}
     classes, labels = encode_labels(table["label"])
@@ -119,6 +117,17 @@ def build_corpus(data: Sequence[Data], recipe: Recipe) -> Corpus:
     return corpus
 
 
+def training_photos(data: Sequence[Data]) -> pa.Table:
+    """`Corpus.table` for these sets, without the cost of drawing a holdout."""
+    _check_names(data)
+    # One chunk, because each `take` of a few rows would otherwise join them all again.
+    return pa.concat_tables(_prefixed(one) for one in _by_name(data)).combine_chunks()
+
+
+def _by_name(data: Sequence[Data]) -> list[Data]:
+    return sorted(data, key=lambda one: one.name or UNNAMED)
+
+
 def _check_names(data: Sequence[Data]) -> None:
     names = [one.name for one in data]
     if not names:
@@ -130,7 +139,7 @@ def _check_names(data: Sequence[Data]) -> None:
             raise UserError(f"Two data sets are named '{name}'. Give each its own name.")
 
 
-def _training_photos(data: Data) -> pa.Table:
+def _prefixed(data: Data) -> pa.Table:
     columns = {name: data.train[name] for name in data.train.column_names}
     if data.name:
         columns |= {name: pc.binary_join_element_wise(data.name, columns[name], "/") for name in ("id", "label")}

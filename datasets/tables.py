@@ -1,5 +1,6 @@
 """Tables that list images: a path, and optionally an id, a label and a split."""
 
+import unicodedata
 from pathlib import Path
 
 import pyarrow as pa
@@ -69,12 +70,20 @@ def _read(path: Path, required: tuple[str, ...]) -> tuple[pa.Table, list[str]]:
     paths = pc.if_else(
         pc.starts_with(written, "/"), written, pc.binary_join_element_wise(str(path.parent), written, "/")
     )
-    images = image_table(columns.get("id", written), paths, columns.get("label"))
+    labels = _one_spelling(columns["label"]) if "label" in columns else None
+    images = image_table(columns.get("id", written), paths, labels)
     if "split" in columns:
         images = images.append_column("split", columns["split"])
     used = ", ".join(headers.values())
     unused = ", ".join(name for name in table.column_names if name not in headers.values())
     return images, [f"{path}: using the columns {used}, and not {unused}."] if unused else []
+
+
+def _one_spelling(labels: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A no-break space, or an accent stored apart from its letter, cannot be seen and would split a class in two."""
+    written = pc.unique(labels)
+    plain = [unicodedata.normalize("NFC", label).replace("\N{NO-BREAK SPACE}", " ") for label in written.to_pylist()]
+    return pc.take(pa.array(plain, pa.string()), pc.index_in(labels, written))
 
 
 def _refuse(table: pa.Table, faulty: pa.ChunkedArray, path: Path, problem: str) -> None:
