@@ -58,7 +58,7 @@ def gaussian_curves(source: VectorSource) -> list[tuple[Floats, Floats]]:
     count = min(len(sample), _QUANTILES)
     levels = (np.arange(count) + 0.5) / count
     gaussian = np.array([NormalDist().inv_cdf(level) for level in levels])
-    curves = []
+    curves: list[tuple[Floats, Floats]] = []
     for column in np.quantile(sample, levels, axis=0, method="hazen").T:
         # Equal values share the middle of their range, so a constant dimension maps to 0.
         quantiles, which = np.unique(column, return_inverse=True)

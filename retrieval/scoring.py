@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arcray.core.errors import UserError
+from arcray.core.progress import say
 from arcray.core.storage import PathLike
 from arcray.retrieval.arrays import Bools, Column, Floats, Ints, examples, positions
 from arcray.retrieval.metrics import DEFAULT_METRICS, evaluate, global_average_precision, parse_metric
@@ -84,10 +85,20 @@ def _truth_rows(query_ids: pa.Array, truth: Truth) -> Ints:
     return rows
 
 
+def _codes(answers: pa.Array, truth: Truth) -> Ints:
+    codes, given = truth.codes(answers), answers.drop_null()
+    if len(given) and (codes < 0).all():
+        say(
+            f"No answer in the results ({examples(given)}) appears anywhere in the truth "
+            f"({examples(truth.answer_ids)}). Check that both spell them alike and separate them with spaces."
+        )
+    return codes
+
+
 def _values(found: Results, rows: Ints, truth: Truth, names: Sequence[str]) -> dict[str, Floats]:
     """Each metric for each scored query. `rows` places the results' queries in the truth."""
     depth = max(parse_metric(name)[1] for name in names)
-    codes = truth.codes(found.item_ids)
+    codes = _codes(found.item_ids, truth)
     keep = np.flatnonzero(truth.scored[rows][found.queries] & (found.places < depth) & (codes >= 0)[found.items])
     keep = keep[truth.is_right(rows[found.queries[keep]], codes[found.items[keep]])]
     # A repeated id keeps its rank, but only its first one is a hit.
@@ -110,7 +121,7 @@ def _retrieval(found: Results, truth: Truth, names: Sequence[str]) -> dict[str, 
 def _recognition(found: Predictions, truth: Truth) -> dict[str, Any]:
     rows = _truth_rows(found.query_ids, truth)
     answered = np.asarray(found.labels.is_valid())
-    correct = truth.is_right(rows, truth.codes(found.labels))
+    correct = truth.is_right(rows, _codes(found.labels, truth))
     id_order = np.asarray(pc.rank(found.query_ids), np.int64)
 
     def gap(part: Bools) -> dict[str, float]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -47,10 +46,10 @@ class Searcher:
 
     def nearest(self, queries: Floats, k: int, own_rows: Ints | None = None, *, offsets: bool = False) -> Ranking:
         """The best k rows of the loaded set. `own_rows` are the queries' rows in it, which are left out."""
-        return _merged(partial(self.shards.each, Shard.search, queries, offsets=offsets), k, own_rows)
+        return _merged(lambda n: self.shards.each(Shard.search, queries, n, offsets=offsets), k, own_rows)
 
     def soft(self, queries: Floats, labels: Ints, k: int, own_rows: Ints | None) -> Ranking:
-        return _merged(partial(self.shards.each, Shard.search_soft, queries, labels), k, own_rows)
+        return _merged(lambda n: self.shards.each(Shard.search_soft, queries, labels, n), k, own_rows)
 
     def label(self, title: str, images: VectorSource, train: Labelled) -> Votes:
         """The vote of the loaded training set on each image. No image votes for itself."""

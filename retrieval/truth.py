@@ -16,6 +16,8 @@ from arcray.retrieval.files import has, read_columns, split_lists, stamp
 
 SPLITS = ("public", "private")
 _LIST_COLUMNS = {"images": "retrieval", "landmarks": "recognition"}
+# What pandas and spreadsheets make of a column of whole numbers with gaps: 8815.0, 8,815, 8.8E+03, NaN, #N/A.
+_MANGLED_NUMBER = r"(?i)^(\d+[.,][\d.,e+]*|nan|n/a|#.*[!?a])$"
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +140,8 @@ def _solution(path: Path, table: pa.Table, column: str) -> Truth:
     ids, cells = text(table["id"]), text(table[column])
     check_ids(ids, path)
     rows, _, answers = split_lists(pc.if_else(pc.equal(pc.utf8_lower(cells), "none"), None, cells))
+    if column == "landmarks" and len(mangled := answers.filter(pc.match_substring_regex(answers, _MANGLED_NUMBER))):
+        raise UserError(f"{path} has the landmark {examples(mangled)}. Write ids as plain digits, and none as empty.")
     truth = Truth(_LIST_COLUMNS[column], ids, np.arange(len(ids)), _usage(path, table), answers, rows)
     hopeless = ~truth.scored & (truth.used_as("public") | truth.used_as("private"))
     if hopeless.any():

@@ -41,6 +41,11 @@ def test_map_divides_by_k_when_more_are_relevant(files):
     assert score(*files("id,images\nq1,a x b\n", "id,images\nq1,a b c\n"), "map@2")["map@2"] == 0.5
 
 
+def test_ids_spelt_another_way_are_pointed_out(files, capsys):
+    assert score(*files("id,images\nq1,a.jpg b.jpg\n", SOLUTION))["map@100"] == 0
+    assert "'a.jpg'" in capsys.readouterr().err
+
+
 def test_modified_precision_worked_example(files):
     paths = files("id,images\nq1,a x b\nq2,a b x c d\n", "id,images\nq1,a b\nq2,a b c d e f g\n")
     assert score(*paths, "mp@5")["mp@5"] == pytest.approx(0.65)
@@ -89,6 +94,7 @@ def test_a_stored_solution_scores_the_same(files, tmp_path):
         (RESULTS, LANDMARKS, None, "truth is for recognition"),
         (RESULTS, SOLUTION, "gap", "does not apply"),
         (RESULTS, SOLUTION, "map@0", "Unknown metric"),
+        ("id,landmarks\nt1,7 1\n", "id,landmarks\nt1,7.0\n", None, "landmark '7.0'"),
         ("id,landmarks\nt1,7\n", LANDMARKS, None, "one label and its confidence"),
         ("id,landmarks\nt1,7 0.9 8 0.1\n", LANDMARKS, None, "one label and its confidence"),
         ("id,landmarks\nt1,7 nan\n", LANDMARKS, None, "confidence of 't1' is 'nan'"),
