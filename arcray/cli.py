@@ -90,7 +90,16 @@ def search(
 ) -> None:
     """Find each query's nearest gallery images, exactly."""
     done = arcray.search(
-        queries, gallery, out=out, k=k, shards=shards, rerank=rerank, train=train, workers=workers, device=device, wait=wait
+        queries,
+        gallery,
+        out=out,
+        k=k,
+        shards=shards,
+        rerank=rerank,
+        train=train,
+        workers=workers,
+        device=device,
+        wait=wait,
     )
     print(f"Results (re-ranking: {done.rerank}): {done.path}")
 
@@ -138,7 +147,9 @@ def score(
 
 
 @app.command()
-def recipes(name: Annotated[str | None, Argument(help="A name or a YAML file.")] = None, overrides: o.Overrides = None) -> None:
+def recipes(
+    name: Annotated[str | None, Argument(help="A name or a YAML file.")] = None, overrides: o.Overrides = None
+) -> None:
     """List the shipped recipes, or print one with every setting."""
     if name is None:
         rows = [(each, arcray.load_recipe(each).description) for each in arcray.shipped_recipes()]
@@ -161,7 +172,9 @@ def plan(
     if data:
         print("hours: from a few uncompiled steps on this machine, without validation or a slow feed.")
     else:
-        print("Classes and steps are for data the size of GLDv2's cleaned list. Add --data for your own, and for hours.")
+        print(
+            "Classes and steps are for data the size of GLDv2's cleaned list. Add --data for your own, and for hours."
+        )
 
 
 @app.command()

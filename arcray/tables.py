@@ -36,7 +36,9 @@ def show_run(metrics: Mapping[str, Any]) -> None:
     rankings = {}
     for prefix, scores in [*((f"{name}: ", each) for name, each in metrics.get("domains", {}).items()), ("", metrics)]:
         if "map@100" in scores:
-            rankings |= {prefix + key.replace("_", " "): scores[key] for key in ("untrained", "before_rerank") if key in scores}
+            rankings |= {
+                prefix + key.replace("_", " "): scores[key] for key in ("untrained", "before_rerank") if key in scores
+            }
             rankings[prefix + ("trained" if metrics["rerank"] == "none" else f"{metrics['rerank']} re-rank")] = scores
     if rankings:
         show_scores(rankings)

@@ -74,7 +74,7 @@ class Cluster:
         room = (smallest - max(1, smallest // 4)) or 0.5
         cpus = _reservable(room / per_node)
         if self.on_gpu:
-            return Placement(count, min(cpus, 1.0), _reservable(min(self.gpus / count, 1.0)), threads=1)
+            return Placement(count, min(cpus, 1.0), _reservable(1 / math.ceil(count / self.gpus)), threads=1)
         return Placement(count, cpus, gpus=0.0, threads=max(1, smallest // per_node))
 
 

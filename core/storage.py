@@ -15,7 +15,16 @@ from arcray.core.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
-FORMAT_VERSIONS = {"checkpoint": 1, "embeddings": 1, "features": 1, "head": 1, "metrics": 1, "model": 1, "run": 1, "training": 1}
+FORMAT_VERSIONS = {
+    "checkpoint": 1,
+    "embeddings": 1,
+    "features": 1,
+    "head": 1,
+    "metrics": 1,
+    "model": 1,
+    "run": 1,
+    "training": 1,
+}
 
 
 def locate(path: PathLike) -> Path:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from arcray.core.errors import UserError
 from arcray.core.tables import read_header, read_table, require_columns
 from arcray.datasets.folders import list_images
-from arcray.datasets.manifest import NON_LANDMARK, SUBSET_PREFIX, Data, check_images, image_table, join_splits
+from arcray.datasets.manifest import SUBSET_PREFIX, Data, check_images, image_table, join_splits
 
 _SPLITS = {"index": "gallery", "test": "query"}
 
@@ -59,25 +59,17 @@ def read_gldv2(root: Path) -> Data:
         else:
             notes.append(f"{root} has no {folder}/ folder, so there is no {split} set to search.")
 
-    truth, recognition = (_solution(root, task) if "query" in splits else None for task in ("retrieval", "recognition"))
+    solutions = root.glob("retrieval_solution*.csv") if "query" in splits else ()
+    truth = max(solutions, key=lambda path: path.stem, default=None)  # the newest version
     if not truth and len(splits) == 3:
         notes.append(f"{root} has no retrieval_solution_v2.1.csv, so the search results cannot be scored.")
-    if recognition:
-        solution = _read(recognition, "id", "landmarks")
-        empty = solution["id"].filter(pc.equal(solution["landmarks"], ""))
-        splits["query"] = splits["query"].append_column(NON_LANDMARK, pc.is_in(splits["query"]["id"], empty))
-    return Data(None, join_splits(splits), truth=truth, recognition_truth=recognition, notes=tuple(notes))
+    return Data(None, join_splits(splits), truth=truth, is_gldv2=True, notes=tuple(notes))
 
 
 def _read(path: Path, *columns: str) -> pa.Table:
     table = read_table(path)
     require_columns(table, columns, path)
     return table.select(columns)
-
-
-def _solution(root: Path, task: str) -> Path | None:
-    """The newest version of a task's solution file."""
-    return max(root.glob(f"{task}_solution*.csv"), key=lambda path: path.stem, default=None)
 
 
 def _with_subsets(train: pa.Table, root: Path, notes: list[str]) -> pa.Table:

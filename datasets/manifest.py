@@ -17,7 +17,6 @@ from arcray.core.fingerprint import fingerprint
 
 IMAGE_COLUMNS = ["id", "path", "label"]
 SUBSET_PREFIX = "subset:"
-NON_LANDMARK = "non_landmark"
 
 _STAT_THREADS = 16
 _STAT_ROWS = 2048
@@ -29,7 +28,7 @@ class Data:
     """One data set.
 
     `manifest` has the text columns `id`, `path` (absolute), `label` (null if unknown) and `split` (`train`, `query` or
-    `gallery`), and may have boolean columns: `subset:NAME` on training rows and `non_landmark` on queries.
+    `gallery`), and may have boolean columns `subset:NAME` on training rows.
     """
 
     name: str | None
@@ -39,7 +38,7 @@ class Data:
     gallery_is_train: bool = False
     truth: Path | None = None
     """GLDv2's retrieval solution. Without one, photos match when their labels do."""
-    recognition_truth: Path | None = None
+    is_gldv2: bool = False
     notes: tuple[str, ...] = ()
     """What the user should be told about how the data was read."""
 
@@ -56,13 +55,6 @@ class Data:
         if self.same_set:
             return self.queries
         return self.train if self.gallery_is_train else self._where(self._in_split("gallery")) or None
-
-    @cached_property
-    def non_landmarks(self) -> pa.Table | None:
-        """The queries that the recognition solution marks as showing no landmark."""
-        if NON_LANDMARK not in self.manifest.column_names:
-            return None
-        return self._where(self.manifest[NON_LANDMARK]) or None
 
     @property
     def subsets(self) -> tuple[str, ...]:

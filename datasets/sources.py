@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -36,6 +37,11 @@ def open_data(spec: PathLike, seed: int) -> Data:
     else:
         data = read_folders(path, seed)
     return dataclasses.replace(data, name=name)
+
+
+def open_sets(specs: PathLike | Sequence[PathLike], seed: int) -> list[Data]:
+    """One `[NAME=]PATH`, or several."""
+    return [open_data(spec, seed) for spec in ([specs] if isinstance(specs, str | os.PathLike) else specs)]
 
 
 def open_images(path: PathLike) -> pa.Table:

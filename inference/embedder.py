@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from arcray.core.errors import ArcrayError, UserError
 from arcray.core.storage import read_record
 from arcray.inference.catalogue import bare_network, is_backbone_name, model_folder, read_descriptor
-from arcray.inference.descriptors import Descriptor, Leaf, multi_scale
+from arcray.inference.descriptors import Descriptor, Joined, Leaf, multi_scale
 from arcray.models.folding import fold_batch_norm
 from arcray.models.network import Network
 from arcray.models.precision import Precision, autocast_dtype
@@ -33,6 +33,9 @@ class Embedder:
         self.dim = descriptor.dim
         self.fingerprint = descriptor.fingerprint
         self.rerank = rerank
+        side_by_side = descriptor.members if isinstance(descriptor, Joined) and descriptor.combine == "concat" else []
+        self.members: tuple[int, ...] = tuple(member.dim for member in side_by_side)  # type: ignore[misc]
+        """The widths of a concatenated ensemble's members."""
 
     def prepare(self, device: torch.device, precision: Precision = "auto") -> None:
         """Move to `device` and take the fastest form there."""

@@ -18,7 +18,6 @@ def driver_logs_to(log_file: Path | None) -> Iterator[None]:
     if log_file is not None:
         log_file.parent.mkdir(parents=True, exist_ok=True)
     with closing(logging.FileHandler(log_file or os.devnull, encoding="utf-8")) as handler:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         before = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)]
         for logger, _, _ in before:
             logger.handlers, logger.propagate = [handler], False
@@ -33,7 +32,7 @@ def log_worker_output() -> None:
     """Route the lines that workers print through the `ray` logger. Call it after `ray.init`."""
 
     def log(batch: dict[str, Any]) -> None:
-        for line in batch.get("lines", ()):
+        for line in batch.get("lines", ()) if batch.get("pid") != "autoscaler" else ():
             logging.getLogger("ray").warning("(pid %s) %s", batch.get("pid"), line)
 
     global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")

@@ -32,7 +32,7 @@ def session(compute: Compute, log_file: Path | None) -> Iterator[Cluster]:
                 _check_gpus(compute, _local_gpus())
                 stack.enter_context(private_ray())
             else:
-                ray.init(configure_logging=False)
+                ray.init()
                 stack.callback(ray.shutdown)
             log_worker_output()
         yield _survey(compute) if _private else _await(compute, stack)
@@ -55,7 +55,9 @@ def _gpus_needed(compute: Compute, gpus: int) -> int:
 
 def _check_gpus(compute: Compute, gpus: int) -> None:
     if (needed := _gpus_needed(compute, gpus)) > gpus:
-        raise UserError(f"The job needs {needed} GPU(s), but this machine has {gpus}. Use --device cpu or fewer workers.")
+        raise UserError(
+            f"The job needs {needed} GPU(s), but this machine has {gpus}. Use --device cpu or fewer workers."
+        )
 
 
 def _survey(compute: Compute) -> Cluster:

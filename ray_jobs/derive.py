@@ -11,7 +11,7 @@ from arcray.core.compute import DEFAULT_WAIT, Compute, Device
 from arcray.core.errors import UserError, check_choice
 from arcray.core.storage import PathLike, locate, output_folder, write_record
 from arcray.datasets.corpus import training_photos
-from arcray.datasets.sets import open_sets
+from arcray.datasets.sources import open_sets
 from arcray.inference import alignment, reduction
 from arcray.inference.embedder import open_model
 from arcray.inference.ensemble import write_mapped

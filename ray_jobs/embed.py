@@ -65,5 +65,5 @@ def _writer(embedder: Embedder, folder: Path, table: pa.Table) -> EmbeddingsWrit
         inputs=images_fingerprint(table),
         dim=embedder.dim,
         rerank=embedder.rerank,
-        members=getattr(embedder, "members", ()),
+        members=embedder.members,
     )

@@ -92,7 +92,7 @@ def evaluate(
         outs = {model.rerank: folder / RESULTS}
         if reranked:
             outs["none"] = others["before_rerank"] = folder / _BEFORE_RERANK
-        if domain.data.subsets:
+        if domain.data.is_gldv2:
             outs["auto"] = folder / _SUBMISSION  # the model's own choice again, in Kaggle's form
         search(roles, outs)
         if domain in before:

@@ -32,7 +32,9 @@ def stage_features(job: Job, name: str, images: str, cluster: Cluster) -> StageF
     source = fingerprint(extractor.fingerprint, images, recipe.runtime.precision)
     common = _cache_folder(job, cluster), source, job.corpus.table["path"]
     rows = job.corpus.stage_data(stage).rows
-    views = [plan_view(*common, rows, stage.size, (recipe.augment, recipe.seed, n)) for n in range(stage.cached_views or 0)]
+    views = [
+        plan_view(*common, rows, stage.size, (recipe.augment, recipe.seed, n)) for n in range(stage.cached_views or 0)
+    ]
     augmented, plain = [view for view, _ in views], None
     if stage.holdout and len(holdout.rows):
         wanted = np.concatenate([holdout.rows, holdout.references]) if rerank_stage(job) == name else holdout.rows

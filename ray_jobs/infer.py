@@ -1,5 +1,6 @@
 """Batch inference: Ray Data decodes on CPUs into a pool of actors that each hold the model."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,7 +30,9 @@ class Inferred:
 
 
 class _Model:
-    def __init__(self, embedder: "list[ray.ObjectRef[Embedder]]", on_gpu: bool, threads: int, precision: Precision) -> None:
+    def __init__(
+        self, embedder: "list[ray.ObjectRef[Embedder]]", on_gpu: bool, threads: int, precision: Precision
+    ) -> None:
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = True
         self._embedder: Embedder = ray.get(embedder[0])
@@ -45,15 +48,19 @@ def infer(
 ) -> Iterator[Inferred]:
     """Every row of every source exactly once, as one job: starting the actors is the fixed cost."""
     placement = cluster.place()
-    dataset = decoded(sources).map_batches(
-        _Model,
-        batch_size=min(source.block_images for source in sources),
-        compute=ray.data.ActorPoolStrategy(size=min(placement.count, sum(map(len, sources)))),
-        fn_constructor_args=([ray.put(embedder)], cluster.on_gpu, placement.threads, precision),
-        num_cpus=placement.cpus,
-        num_gpus=placement.gpus,
-        runtime_env={"env_vars": KEEP_HEAP_ENV},
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args`")  # max_restarts has no named parameter yet
+        dataset = decoded(sources).map_batches(
+            _Model,
+            batch_size=min(source.block_images for source in sources),
+            compute=ray.data.ActorPoolStrategy(size=min(placement.count, sum(map(len, sources)))),
+            fn_constructor_args=([ray.put(embedder)], cluster.on_gpu, placement.threads, precision),
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            # On one machine, what killed an actor (most often memory) would kill it again without end.
+            max_restarts=0 if cluster.private else -1,
+            runtime_env={"env_vars": KEEP_HEAP_ENV},
+        )
     with bar(title, sum(len(source.rows) for source in sources)) as progress:
         try:
             for block in dataset.iter_batches(batch_size=None):
@@ -64,6 +71,8 @@ def infer(
                 progress.advance(len(block["row"]))
         except ray.exceptions.RayTaskError as error:
             raise explained(error) from None
+        except ray.exceptions.RayError as error:
+            raise ArcrayError(f"A worker stopped. The same command continues the job. {error}") from error
 
 
 def explained(error: BaseException) -> BaseException:

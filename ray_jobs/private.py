@@ -13,6 +13,8 @@ from ray._private import ray_constants
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.utils import get_num_cpus
 
+from arcray.core.compute import KEEP_HEAP_ENV
+
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Ray keeps the token of a process's first instance, so later ones use the same.
 _TOKEN = secrets.token_hex(32)
@@ -56,8 +58,7 @@ def private_ray() -> Iterator[None]:
                     address="local",
                     num_cpus=max(2, int(get_num_cpus())),  # one for the workers and one for Ray Data
                     include_dashboard=False,
-                    configure_logging=False,
-                    runtime_env={"env_vars": {"HOME": real_home}},
+                    runtime_env={"env_vars": {"HOME": real_home} | KEEP_HEAP_ENV},
                 )
             yield
         finally:

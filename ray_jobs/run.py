@@ -12,7 +12,7 @@ from arcray.core.fingerprint import fingerprint
 from arcray.core.progress import say
 from arcray.core.storage import PathLike, locate, read_record, write_record
 from arcray.datasets.demo import DEMO_PHOTOS
-from arcray.datasets.sets import open_sets
+from arcray.datasets.sources import open_sets
 from arcray.inference.embedder import open_model, untrained
 from arcray.models.store import RECORD
 from arcray.ray_jobs.cluster import session

@@ -8,7 +8,7 @@ from arcray.core.compute import DEFAULT_WAIT, Cluster, Compute, Device
 from arcray.core.progress import say
 from arcray.core.storage import PathLike, locate, output_folder
 from arcray.datasets.manifest import Data
-from arcray.datasets.sets import open_sets
+from arcray.datasets.sources import open_sets
 from arcray.ray_jobs.cluster import session
 from arcray.ray_jobs.features import stage_features
 from arcray.ray_jobs.trainer import fit

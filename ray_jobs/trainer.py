@@ -35,9 +35,9 @@ class _FileBackend(_TorchBackend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(_set_torch_distributed_env_vars)
-        count = len(worker_group)
-        setup = partial(_setup_torch_process_group, backend_config.backend, init_method=backend_config.init_method)
-        ray.get([worker_group.execute_single_async(rank, partial(setup, rank, count)) for rank in range(count)])
+        count, backend, url = len(worker_group), backend_config.backend, backend_config.init_method
+        start = worker_group.execute_single_async
+        ray.get([start(rank, _setup_torch_process_group, backend, rank, count, url) for rank in range(count)])
 
 
 @dataclass
@@ -91,7 +91,9 @@ def _relaying(job: Job, failures: list[ArcrayError]) -> Iterator[Queue]:
 
 def _scaling(placement: Placement) -> ray.train.ScalingConfig:
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if placement.gpus else {})
-    return ray.train.ScalingConfig(placement.count, use_gpu=placement.gpus > 0, resources_per_worker=resources)
+    return ray.train.ScalingConfig(
+        num_workers=placement.count, use_gpu=placement.gpus > 0, resources_per_worker=resources
+    )
 
 
 def fit(job: Job, stages: Sequence[str], cluster: Cluster, wait: float) -> None:
@@ -108,7 +110,9 @@ def fit(job: Job, stages: Sequence[str], cluster: Cluster, wait: float) -> None:
                 # A fresh name, since Ray Train would resume an old one whatever it was asked to do this time.
                 name=f"train-{uuid.uuid4().hex[:8]}",
                 storage_path=str(job.folder.ray_log.parent),
-                failure_config=ray.train.FailureConfig(controller_failure_limit=math.ceil(wait / _START_TIMEOUT_SECONDS)),
+                failure_config=ray.train.FailureConfig(
+                    controller_failure_limit=math.ceil(wait / _START_TIMEOUT_SECONDS)
+                ),
                 worker_runtime_env={"env_vars": KEEP_HEAP_ENV},
             ),
         )

@@ -4,7 +4,6 @@ Each part covers one unbroken range of input rows and is named after it. The nam
 sorting them restores the input order however the batches arrived.
 """
 
-import csv
 import json
 import re
 import time
@@ -19,6 +18,7 @@ import pyarrow.parquet as pq
 
 from arcray.core.errors import ArcrayError, UserError
 from arcray.core.progress import say
+from arcray.core.sheets import write_skipped
 from arcray.core.storage import PathLike, atomic_file, locate, output_folder, read_record, write_record
 from arcray.retrieval.arrays import Floats, Ints, check_ids, examples, positions, text
 from arcray.retrieval.embeddings import META_FILE, SKIPPED_FILE, SKIPPED_KEY, Embeddings, open_embeddings
@@ -170,7 +170,4 @@ class EmbeddingsWriter:
         if not skipped:
             (self.folder / SKIPPED_FILE).unlink(missing_ok=True)
             return
-        with atomic_file(self.folder / SKIPPED_FILE) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            # A spreadsheet runs a cell that starts with one of these as a formula, unless an apostrophe precedes it.
-            inert = ([re.sub(r"^(?=[=+\-@\t\r])", "'", cell) for cell in entry] for entry in skipped)
-            csv.writer(file).writerows([["id", "reason"], *inert])
+        write_skipped(self.folder / SKIPPED_FILE, skipped)

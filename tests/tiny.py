@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from arcray.datasets.blocks import load_in_process
-from arcray.datasets.sets import open_sets
+from arcray.datasets.sources import open_sets
 from arcray.models.head_store import head_labels, load_head_rows
 from arcray.recipes.loader import load_recipe
 from arcray.recipes.schema import Recipe

@@ -22,7 +22,9 @@ _EPOCHS = 5
 _RATE = 1e-2
 
 
-def train_alignment(vectors: Vectors, labels: pa.Array, head_folder: Path, loss: Loss, dim: int, seed: int) -> LinearMap:
+def train_alignment(
+    vectors: Vectors, labels: pa.Array, head_folder: Path, loss: Loss, dim: int, seed: int
+) -> LinearMap:
     """Fit G on the margin loss of G @ vectors. Photos of classes that the head lacks are left out."""
     classes = head_labels(head_folder)
     found = positions(labels, classes)

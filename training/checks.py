@@ -58,7 +58,7 @@ def _activation_bytes(network: Network, size: int) -> int:
 
 
 def stage_shapes(recipe: Recipe) -> list[StageShape]:
-    check_transforms(recipe.augment)
+    check_transforms(recipe.augment, sorted({stage.size for stage in recipe.stages.values()}))
     shapes: list[StageShape] = []
     for name, stage in recipe.stages.items():
         with _naming(name), torch.device("meta"):

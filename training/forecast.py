@@ -13,7 +13,7 @@ from arcray.core.errors import UserError
 from arcray.core.storage import PathLike
 from arcray.datasets.corpus import Corpus, build_corpus
 from arcray.datasets.plan import EpochPlan, Layout
-from arcray.datasets.sets import open_sets
+from arcray.datasets.sources import open_sets
 from arcray.models.head import MarginHead
 from arcray.models.network import build_network
 from arcray.models.precision import autocast_dtype
@@ -91,13 +91,17 @@ def _forecast(
     state = 4 * (parameters + centres + copies * (trainable + centres * ("head" in stage.train)))
     hours = None
     if corpus is not None:
-        batch = layout.share if device.type == "cuda" else min(layout.share, max(2, _CPU_TIMING_BYTES // (per_image + 1)))
+        batch = (
+            layout.share if device.type == "cuda" else min(layout.share, max(2, _CPU_TIMING_BYTES // (per_image + 1)))
+        )
         training, extracting = _seconds_per_image(recipe, shape, shard, batch, device)
         seconds = steps * stage.batch_size * training + (stage.cached_views or 0) * distinct * extracting
         hours = seconds / workers / 3600
     memory = state + logits + per_image * layout.share
     name = f"{member}/{shape.name}".removeprefix("/")
-    return StageForecast(name, stage.size, parameters, trainable, classes, stage.epochs_run, steps, layout, memory, hours)
+    return StageForecast(
+        name, stage.size, parameters, trainable, classes, stage.epochs_run, steps, layout, memory, hours
+    )
 
 
 def _seconds_per_image(

@@ -51,7 +51,9 @@ class StageLoop:
         on_gpu = worker.device.type == "cuda"
         repays = on_gpu and name not in job.features and self._steps >= _STEPS_THAT_REPAY_COMPILING
         compiled = recipe.runtime.compile == "always" or (recipe.runtime.compile == "auto" and repays)
-        self._step = TrainStep(network, head, stage, recipe.runtime, accumulation=layout.accumulation, compiled=compiled)
+        self._step = TrainStep(
+            network, head, stage, recipe.runtime, accumulation=layout.accumulation, compiled=compiled
+        )
         self._validator = Validator(job, worker, name, network, layout.share)
         saved = job.folder.checkpoints(name)
         self._state = restore_checkpoint(saved[-1], self._step, self._labels) if saved else StageState()
@@ -106,7 +108,9 @@ class StageLoop:
         state.epoch_loss, state.epoch_images = state.epoch_loss + loss, state.epoch_images + counted
         seconds = now - window.started
         mean_loss = loss / counted if counted else None
-        self._worker.report(StepsDone(self._name, state.step, mean_loss, rate, images / seconds, window.waited / seconds))
+        self._worker.report(
+            StepsDone(self._name, state.step, mean_loss, rate, images / seconds, window.waited / seconds)
+        )
         return any(overdues)
 
     def _check_unreadable(self) -> None:

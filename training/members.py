@@ -45,7 +45,9 @@ class EnsembleTraining:
             reason = "An ensemble re-ranks only if validation chose that for every member."
         weights = [member.weight for member in recipe.members.values()]
         made_of = {"members": fingerprint(records, weights, recipe.combine, rerank)}
-        if not (folder.model.exists() and folder.summary.exists() and read_record(folder.summary, "training") == made_of):
+        if not (
+            folder.model.exists() and folder.summary.exists() and read_record(folder.summary, "training") == made_of
+        ):
             folder.summary.unlink(missing_ok=True)
             write_ensemble(models, folder.model, weights=weights, combine=recipe.combine, rerank=rerank)
             write_record(folder.summary, "training", made_of)

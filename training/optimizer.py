@@ -26,7 +26,9 @@ class Optimizer:
         settings = [{"params": group, "lr": rate, "peak": rate} for group, rate in groups if group]
         self._inner: torch.optim.Optimizer
         if stage.optimizer == "sgd":
-            self._inner = torch.optim.SGD(settings, momentum=stage.momentum, weight_decay=stage.weight_decay, fused=True)
+            self._inner = torch.optim.SGD(
+                settings, momentum=stage.momentum, weight_decay=stage.weight_decay, fused=True
+            )
             self._moments = ["momentum_buffer"] if stage.momentum else []
         else:
             kind = torch.optim.AdamW if stage.optimizer == "adamw" else torch.optim.Adam
@@ -49,7 +51,9 @@ class Optimizer:
     @property
     def shared_state(self) -> dict[str, Tensor]:
         """State that is the same on every worker."""
-        state = {f"{name}/{key}": value for name, p in self._named.items() for key, value in self._inner.state[p].items()}
+        state = {
+            f"{name}/{key}": value for name, p in self._named.items() for key, value in self._inner.state[p].items()
+        }
         return state | {f"head/{key}": value for key, value in self._head_state.items() if key not in self._moments}
 
     @contextmanager

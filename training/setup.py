@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
 from arcray.core.progress import say
 from arcray.core.sheets import write_skipped
 from arcray.core.storage import atomic_folder, read_record, write_record
@@ -114,7 +113,9 @@ class Training:
     def _summarise(self) -> None:
         folder = self.job.folder
         states = {name: read_state(folder.stage(name)) for name in self.job.recipe.stages}
-        stages = {n: {"epochs": s.epochs, "drift": s.drift, "skipped_steps": s.skipped_steps} for n, s in states.items()}
+        stages = {
+            n: {"epochs": s.epochs, "drift": s.drift, "skipped_steps": s.skipped_steps} for n, s in states.items()
+        }
         choice = next((state.rerank for state in states.values() if state.rerank), None)
         write_record(folder.summary, "training", {"stages": stages, "rerank": choice})
         if unreadable := {name: reason for state in states.values() for name, reason in state.unreadable.items()}:

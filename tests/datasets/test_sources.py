@@ -150,7 +150,6 @@ def test_official_gldv2(tmp_path):
         "index_image_to_landmark": "id,landmark_id\n00f1,7\n",
         "test": "id\neee1\neee2\n",
         "retrieval_solution_v2.1": "id,images,Usage\neee1,00f1,Public\neee2,None,Ignored\n",
-        "recognition_solution_v2.1": "id,landmarks,Usage\neee1,7,Public\neee2,,Private\n",
     }
     write_gldv2(tmp_path, lists, train=["0001", "1e50", "abc2", "abc3"], index=["00f1"], test=["eee1", "eee2"])
     data = open_data(str(tmp_path), 0)
@@ -160,9 +159,9 @@ def test_official_gldv2(tmp_path):
     }
     assert all(Path(path).is_file() for path in data.manifest["path"].to_pylist())
     assert data.gallery["label"].to_pylist() == [None]
-    assert (ids(data.queries), ids(data.non_landmarks)) == (["eee1", "eee2"], ["eee2"])
+    assert ids(data.queries) == ["eee1", "eee2"]
     assert data.truth == tmp_path / "retrieval_solution_v2.1.csv"
-    assert data.recognition_truth == tmp_path / "recognition_solution_v2.1.csv"
+    assert data.is_gldv2
     assert "1 photos that train.csv lacks" in data.notes[0]
     assert open_images(tmp_path / "train").equals(data.train) and open_images(tmp_path / "index").equals(data.gallery)
     with pytest.raises(UserError, match="Did you mean 'clean'"):
@@ -175,7 +174,7 @@ def test_kaggle_gldv2_lists_only_train(tmp_path):
     write_gldv2(tmp_path, {"train": "id,landmark_id\n0001,7\n0002,8\n"}, train=["0001", "0002"], test=["eee1"])
     data = open_data(str(tmp_path), 0)
     assert data.subset("clean").equals(data.train) and data.subset("extended").equals(data.train)
-    assert (ids(data.queries), data.gallery, data.truth, data.non_landmarks) == (["eee1"], None, None, None)
+    assert (ids(data.queries), data.gallery, data.truth) == (["eee1"], None, None)
 
 
 def test_fingerprint_follows_labels_and_files(tmp_path):

@@ -28,7 +28,9 @@ def test_bases_then_stage_defaults_then_overrides(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows(tmp_path, encoding):
-    assert load_recipe(written(tmp_path, "base: demo\r\nseed: 4\r\n", encoding=encoding)) == load_recipe("demo", ["seed=4"])
+    assert load_recipe(written(tmp_path, "base: demo\r\nseed: 4\r\n", encoding=encoding)) == load_recipe(
+        "demo", ["seed=4"]
+    )
 
 
 def test_members_take_their_own_overrides():

@@ -78,7 +78,10 @@ def test_centres_carry_over_by_label_even_past_a_stage_without_them(photos, tmp_
         f"stages.anew={{{stage}, new_head: true}}",
     )
     one, two, both, anew = (training.folder.stage(name) for name in training.job.recipe.stages)
-    assert head_labels(both / "head").to_pylist() == head_labels(two / "head").to_pylist() + head_labels(one / "head").to_pylist()
+    assert (
+        head_labels(both / "head").to_pylist()
+        == head_labels(two / "head").to_pylist() + head_labels(one / "head").to_pylist()
+    )
     assert torch.equal(learnt(both)["centres"], torch.cat([learnt(two)["centres"], learnt(one)["centres"]]))
     assert read_state(both).drift == {"projection": 0, "centre_degrees": 0}
     assert "centre_degrees" not in read_state(anew).drift
