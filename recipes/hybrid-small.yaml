@@ -7,6 +7,7 @@ model:
   neck_init: orthogonal
 loss: {scale: 10, margin: 0.3, min_margin: null, sub_centers: 1, centre_init: embedding}
 augment: {shift: 0.1, cutout: 0}
+validation: {photos: 0, classes: 0}  # every step trains on all photos, as the winner did
 stage_defaults: {data: gldv2, batch_size: 16, lr: 1e-3, backbone_lr_ratio: 0.1, warmup_epochs: 0.5}
 # Half the winner's sizes, so Swin always sees 28 x 28 tokens.
 stages:

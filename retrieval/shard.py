@@ -138,8 +138,8 @@ class Shards(Protocol):
 class LocalShards:
     """Shards in this process."""
 
-    def __init__(self, count: int = 1) -> None:
-        self._shards = [Shard(index, count) for index in range(count)]
+    def __init__(self, count: int = 1, *, gpu: bool = False) -> None:
+        self._shards = [Shard(index, count, gpu=gpu) for index in range(count)]
 
     def each(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         return [method(shard, *args, **kwargs) for shard in self._shards]

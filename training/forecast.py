@@ -1,7 +1,6 @@
 """`arcray plan`: what each stage of a recipe will take, worked out before any of it is trained."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import torch
 from arcray.core.compute import Compute, Device
 from arcray.core.errors import UserError
 from arcray.core.storage import PathLike
+from arcray.core.timing import seconds_per_call
 from arcray.datasets.corpus import Corpus, build_corpus
 from arcray.datasets.plan import EpochPlan, Layout
 from arcray.datasets.sources import open_sets
@@ -130,12 +130,5 @@ def _seconds_per_image(
 
 
 def _time(work: Callable[[], object], device: torch.device) -> float:
-    """The quickest of a few calls; the first pays for warming up."""
-    times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < _TIMING_SECONDS:
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    finish = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    return seconds_per_call(work, finish, _TIMING_SECONDS)

@@ -1,0 +1,1 @@
+"""Times arcray beside the baseline. Run `python -m benchmarks` in a checkout."""
