@@ -1,4 +1,4 @@
-"""The typed form of a recipe. Each field's docstring is its reference entry in docs/recipes.md."""
+"""The typed form of a recipe. Each field's docstring is its entry in docs/settings.md."""
 
 from typing import Annotated, Any, Literal, Self
 

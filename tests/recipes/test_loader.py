@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from arcray.core.errors import UserError
 from arcray.recipes.loader import load_members, load_recipe, shipped_recipes
+from arcray.recipes.reference import reference
 
 
 def written(tmp_path, text, name="mine.yaml", encoding="utf-8"):
@@ -81,3 +84,7 @@ def test_mistakes_in_overrides_are_named(override, message):
 def test_mistakes_in_files_are_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         load_recipe(written(tmp_path, text))
+
+
+def test_the_reference_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference()
