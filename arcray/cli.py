@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 
 import arcray
 from arcray import options as o
-from arcray.core.compute import DEFAULT_WAIT
+from arcray.core.compute import DEFAULT_WAIT, FIT_PHOTOS
 from arcray.core.errors import ArcrayError, UserError
 from arcray.tables import show, show_plan, show_run, show_scores
 
@@ -196,7 +196,7 @@ def reduce(
     dim: Annotated[int, Option(help="The new width.")] = 64,
     entries: Annotated[int | None, Option(help="With group: average only this many of each group.")] = None,
     data: o.OptionalData = None,
-    photos: o.Photos = 50_000,
+    photos: o.Photos = FIT_PHOTOS,
     seed: o.Seed = 0,
     workers: o.Workers = None,
     device: o.On = "auto",
@@ -226,7 +226,7 @@ def align(
     data: o.Data,
     out: o.OutFolder,
     method: Annotated[Literal["procrustes", "least-squares", "trained"], Option(help="How to fit.")] = "procrustes",
-    photos: o.Photos = 50_000,
+    photos: o.Photos = FIT_PHOTOS,
     seed: o.Seed = 0,
     workers: o.Workers = None,
     device: o.On = "auto",

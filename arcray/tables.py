@@ -10,6 +10,8 @@ from rich.table import Table
 if TYPE_CHECKING:
     from arcray.training.forecast import StageForecast
 
+_COUNTS = ("unanswered", "ignored", "no_match")  # shown only where there are some
+
 
 def show(header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = True) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -29,11 +31,12 @@ def show_scores(rankings: Mapping[str, Mapping[str, Any]]) -> None:
         rows[name] = scores
         rows |= {f"{name}, {part}": scores[part] for part in ("public", "private") if part in scores}
     columns = list({key: 0 for row in rows.values() for key, value in row.items() if isinstance(value, int | float)})
+    columns = [key for key in columns if key not in _COUNTS or any(row.get(key) for row in rows.values())]
     show(["", *columns], ([name, *(_figure(row.get(key)) for key in columns)] for name, row in rows.items()))
 
 
 def show_run(metrics: Mapping[str, Any]) -> None:
-    rankings = {}
+    rankings: dict[str, Mapping[str, Any]] = {}
     for prefix, scores in [*((f"{name}: ", each) for name, each in metrics.get("domains", {}).items()), ("", metrics)]:
         if "map@100" in scores:
             rankings |= {

@@ -8,8 +8,6 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 import arcray
 from arcray.core.compute import Compute
 from arcray.datasets.corpus import training_photos
@@ -17,6 +15,7 @@ from arcray.datasets.sources import open_sets
 from arcray.inference import alignment, reduction
 from arcray.inference.embedder import Embedder, open_model, untrained
 from arcray.ray_jobs.cluster import session
+from arcray.ray_jobs.derive import sample_photos
 from arcray.ray_jobs.embed import embed_sets
 from arcray.ray_jobs.evaluate import Domain, domains_of
 from arcray.retrieval.arrays import Floats
@@ -55,13 +54,15 @@ def compare(out: Path, data: Sequence[str], overrides: Sequence[str]) -> None:
     sets = open_sets(data, 0)
     domains, photos = domains_of(recipes[0], sets, out), training_photos(sets)
     tables = {f"{each.data.name}/{role}": getattr(each, role) for each in domains for role in ("queries", "gallery")}
-    tables["fit"] = photos.take(np.sort(np.random.default_rng(0).permutation(len(photos))[:_FIT_PHOTOS]))
+    tables["fit"] = sample_photos(photos, _FIT_PHOTOS, 0)
 
     def embed(name: str, model: Embedder) -> Vectors:
         done = embed_sets(model, {out / name / key: table for key, table in tables.items()}, Compute(), name)
         return {key: done[out / name / key].read() for key in tables}
 
-    print("| | " + " | ".join(f"{each.data.name} {metric}" for each in domains for metric in ("mAP@100", "mP@5")) + " |")
+    print(
+        "| | " + " | ".join(f"{each.data.name} {metric}" for each in domains for metric in ("mAP@100", "mP@5")) + " |"
+    )
     raw = embed("untrained", untrained(recipes[0].model, recipes[0].stages["head"].size))
     width = raw["fit"].shape[1]
     show(f"Untrained, {width}-d", raw, domains)

@@ -10,6 +10,8 @@ Device = Literal["auto", "cpu", "gpu"]
 
 DEFAULT_WAIT = 1200.0
 MAX_WORKERS = 4096
+FIT_PHOTOS = 50_000  # enough to fit a linear map, and minutes to embed
+_START_SECONDS = 120
 
 # glibc hands every large activation back to the kernel and faults it in again on the next step. One arena,
 # because Ray runs our code off the main thread, whose arenas ignore the two thresholds.
@@ -32,8 +34,8 @@ class Compute:
         if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
             raise UserError(f"--workers is {self.workers}; it must be from 1 to {MAX_WORKERS}.")
         check_choice("device", self.device, get_args(Device))
-        if not self.wait >= 0:
-            raise UserError(f"--wait is {self.wait}; it must be 0 seconds or more.")
+        if not 0 <= self.wait < math.inf:
+            raise UserError(f"--wait is {self.wait}; it must be a number of seconds, 0 or more.")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Cluster:
     """The count that the user asked for."""
     private: bool = False
     """True if arcray started it, on this machine alone."""
+    wait: float = DEFAULT_WAIT
+
+    @property
+    def patience(self) -> float:
+        """Seconds until workers that have not started count as a failure."""
+        return self.wait + _START_SECONDS
 
     @property
     def cpus(self) -> int:

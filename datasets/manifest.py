@@ -111,16 +111,32 @@ def check_images(table: pa.Table, source: str) -> None:
         )
 
 
-def images_fingerprint(table: pa.Table) -> str:
-    """A digest of the ids, paths and labels in order, and of each file's size and modification time."""
+@dataclass(frozen=True)
+class Survey:
+    fingerprint: str
+    """Of the ids, paths and labels in order, and of each file's size and modification time."""
+    photos: str
+    """The same without paths and times, which copying changes."""
+    missing: list[str]
+    """The paths where there is no file."""
 
-    def digest(start: int) -> str:
+
+def survey_images(table: pa.Table) -> Survey:
+    def look(start: int) -> tuple[str, str, list[str]]:
         part = table.select(IMAGE_COLUMNS).slice(start, _STAT_ROWS).to_pydict()
-        return fingerprint(part, [_size_and_time(path) for path in part["path"]])
+        sizes, times = zip(*map(_size_and_time, part["path"]), strict=True)
+        missing = [path for path, size in zip(part["path"], sizes, strict=True) if size < 0]
+        return fingerprint(part["id"], part["label"], sizes), fingerprint(part["path"], times), missing
 
     # Threads hide the round trip of each stat on a network file system.
     with ThreadPoolExecutor(_STAT_THREADS) as pool:
-        return fingerprint(list(pool.map(digest, range(0, len(table), _STAT_ROWS))))
+        parts = list(pool.map(look, range(0, len(table), _STAT_ROWS)))
+    photos, missing = fingerprint([part[0] for part in parts]), [path for part in parts for path in part[2]]
+    return Survey(fingerprint(photos, [part[1] for part in parts]), photos, missing)
+
+
+def images_fingerprint(table: pa.Table) -> str:
+    return survey_images(table).fingerprint
 
 
 def _size_and_time(path: str) -> tuple[int, int]:

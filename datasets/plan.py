@@ -70,11 +70,6 @@ class EpochPlan:
         self.images_per_epoch: int = int(np.floor(values) @ counts) + sum(self._extras.values())
         self.steps_per_epoch: int = math.ceil(self.images_per_epoch / layout.batch_size)
 
-    def images_in_step(self, step: int) -> int:
-        """The real images of a step over all workers: the batch size, or fewer in an epoch's last step."""
-        batch = self.layout.batch_size
-        return min(batch, self.images_per_epoch - step % self.steps_per_epoch * batch)
-
     def take(self, start: int, stop: int, rank: int) -> Slots:
         """The slots of worker `rank` in steps `start` to `stop` - 1, counted from the start of the stage."""
         layout = self.layout

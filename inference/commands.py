@@ -7,7 +7,7 @@ from typing import get_args
 from arcray.core.errors import UserError, check_choice
 from arcray.core.storage import PathLike, locate
 from arcray.inference.embedder import open_model
-from arcray.inference.ensemble import write_ensemble
+from arcray.inference.ensemble import agreed_rerank, write_ensemble
 from arcray.inference.export import export_guie
 from arcray.recipes.schema import Combine
 
@@ -17,7 +17,7 @@ def ensemble(
 ) -> Path:
     """Join finished models into the model folder `out`."""
     check_choice("way to combine", combine, get_args(Combine))
-    write_ensemble(models, locate(out), weights=weights, combine=combine)
+    write_ensemble(models, locate(out), weights=weights, combine=combine, rerank=agreed_rerank(models))
     return locate(out)
 
 

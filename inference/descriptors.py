@@ -64,6 +64,7 @@ class Joined(Descriptor):
             super().__init__(sizes, members[0].dim, digest, frozenset().union(*(member.spaces for member in members)))
         self.members = nn.ModuleList(members)
         self.combine = combine
+        self.widths = tuple(member.dim for member in members if combine == "concat")
 
     def forward(self, pixels: Pixels) -> Tensor:
         vectors = [weight * member(pixels) for member, weight in zip(self.members, self.weights, strict=True)]

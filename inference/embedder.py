@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from arcray.core.errors import ArcrayError, UserError
+from arcray.core.errors import UserError
 from arcray.core.storage import read_record
 from arcray.inference.catalogue import bare_network, is_backbone_name, model_folder, read_descriptor
 from arcray.inference.descriptors import Descriptor, Joined, Leaf, multi_scale
@@ -17,7 +17,7 @@ from arcray.models.folding import fold_batch_norm
 from arcray.models.network import Network
 from arcray.models.precision import Precision, autocast_dtype
 from arcray.models.store import RECORD
-from arcray.recipes.schema import Model
+from arcray.recipes.schema import Geometry, Model
 
 # Pixels in one forward pass: few enough for a CPU's caches, and for the largest recipes on a 16 GB GPU.
 _CPU_PIXELS = 8 * 224**2
@@ -33,8 +33,7 @@ class Embedder:
         self.dim = descriptor.dim
         self.fingerprint = descriptor.fingerprint
         self.rerank = rerank
-        side_by_side = descriptor.members if isinstance(descriptor, Joined) and descriptor.combine == "concat" else []
-        self.members: tuple[int, ...] = tuple(member.dim for member in side_by_side)  # type: ignore[misc]
+        self.members = descriptor.widths if isinstance(descriptor, Joined) else ()
         """The widths of a concatenated ensemble's members."""
 
     def prepare(self, device: torch.device, precision: Precision = "auto") -> None:
@@ -46,31 +45,30 @@ class Embedder:
 
     @torch.inference_mode()
     def embed(self, pixels: Mapping[int, NDArray[np.uint8]]) -> NDArray[np.float32]:
-        """uint8 N x S x S x 3 for each S in `sizes`, to N x `dim`."""
+        """uint8 N x S x S x 3 for each S in `sizes`, to N x `dim`. Callers look for rows that are not finite."""
         count = len(pixels[self.sizes[0]])
         for size in self.sizes:
             array = pixels[size]
             if array.shape != (count, size, size, 3) or array.dtype != np.uint8:
                 raise ValueError(f"Expected uint8 pixels {(count, size, size, 3)}, not {array.dtype} {array.shape}.")
         device = next(self.descriptor.parameters()).device
-        step = self._batch_size(device)
+        step = min(batch_size(leaf.network.geometry, device) for leaf in self._leaves())
         vectors = torch.empty(count, self.dim, device=device)
         for start in range(0, count, step):
             rows = slice(start, start + step)
             # torch.tensor copies, which the read-only arrays of Ray's object store need.
             batch = {size: torch.tensor(pixels[size][rows], device=device).permute(0, 3, 1, 2) for size in self.sizes}
             vectors[rows] = self.descriptor(batch)
-        if not vectors.isfinite().all():
-            raise ArcrayError("The model gave values that are not finite: its weights are broken or overflow here.")
         return vectors.cpu().numpy()
 
     def _leaves(self) -> list[Leaf]:
         return [module for module in self.descriptor.modules() if isinstance(module, Leaf)]
 
-    def _batch_size(self, device: torch.device) -> int:
-        geometries = [leaf.network.geometry for leaf in self._leaves()]
-        side = max(geometry.size * (2 if geometry.stem_stride else 1) for geometry in geometries)
-        return max(1, (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) // side**2)
+
+def batch_size(geometry: Geometry, device: torch.device) -> int:
+    """Images in one forward pass without gradients."""
+    side = geometry.size * (2 if geometry.stem_stride else 1)
+    return max(1, (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) // side**2)
 
 
 def open_model(model: str | Path, *, size: int | None = None, scales: Sequence[float] = (1.0,)) -> Embedder:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from arcray.core.errors import UserError
-from arcray.core.storage import atomic_folder, locate, write_record
+from arcray.core.storage import atomic_folder, locate, read_record, write_record
 from arcray.inference.catalogue import bare_network, is_backbone_name, member_folder, model_folder, read_descriptor
 from arcray.inference.descriptors import Descriptor, Joined, Mapped
 from arcray.inference.reduction import Vectors, linear_map
 from arcray.models.network import Network
-from arcray.models.store import RECORD, architecture, load_network, save_network, write_tensors
+from arcray.models.store import RECORD, WEIGHTS, architecture, load_network, save_network, write_tensors
 from arcray.recipes.schema import Combine, Model
 
 # Layers drawn independently have a cosine near 0, and layers fine-tuned from one start stay near 1.
@@ -66,9 +66,24 @@ def write_mapped(
         _describe(draft, mapped, type="mapped", aligned_to=aligned_to, rerank=rerank)
 
 
+def agreed_rerank(models: Sequence[str | Path]) -> str:
+    """The re-ranking that every one of the models prefers, or none."""
+    folders = [None if is_backbone_name(model) else model_folder(model) for model in models]
+    choices = {read_record(folder / RECORD, "model")["rerank"] if folder else "none" for folder in folders}
+    return choices.pop() if len(choices) == 1 else "none"
+
+
+def _is_derived(folder: Path) -> bool:
+    """Whether the folder holds an ensemble or a mapped model, and nothing else."""
+    entries = {path.name for path in folder.iterdir()}
+    return {RECORD, "members"} <= entries <= {RECORD, "members", WEIGHTS} and bool(
+        read_record(folder / RECORD, "model")
+    )
+
+
 def _require_replaceable(out: Path, models: Sequence[str | Path]) -> None:
-    if out.exists() and not (out / RECORD).is_file() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} already holds something that is not a model. Choose a new or empty folder.")
+    if out.exists() and (out.is_file() or any(out.iterdir())) and not _is_derived(out):
+        raise UserError(f"{out} already holds something that could not be made again. Choose a new or empty folder.")
     for model in models:
         if not is_backbone_name(model) and locate(out).resolve().is_relative_to(model_folder(model).resolve()):
             raise UserError(f"{out} would overwrite part of {model}, which it is made from. Choose another folder.")
@@ -104,6 +119,8 @@ def _require_one_space(models: Sequence[str | Path], members: Sequence[Descripto
 
 
 def _soup(models: Sequence[str | Path], weights: Sequence[float]) -> Network:
+    if named := [model for model in models if is_backbone_name(model)]:
+        raise UserError(f"A soup averages trained models, and {named[0]} is not one. Give run or model folders.")
     first, *others = (load_network(model_folder(model)) for model in models)
     for model, other in zip(models[1:], others, strict=True):
         _require_kin(first, other, f"{models[0]} and {model}")

@@ -43,6 +43,14 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+def gather_to_first(value: T) -> list[T]:
+    """On the first worker, every worker's `value`; on the others, nothing."""
+    values = [value] * world_size() if rank() == 0 else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None)
+    return values
+
+
 def gather(value: Tensor) -> list[Tensor]:
     """Every worker's `value`, by rank. Gradients reach this worker's own entry only."""
     if world_size() == 1:

@@ -34,7 +34,11 @@ def create(name: str, *, download: bool, file: str | None = None, drop_path: flo
     except Exception as error:  # the hub client, the file readers and timm itself share no narrower class
         if file is not None:
             raise UserError(f"Cannot load {file} into {name}: {error}. Give that model's weights.") from error
-        fix = "Check the name and the connection, or give a file as model.weights" if download else "Choose another"
+        fix = (
+            "Check the name and the connection, or give the backbone a file as model.weights"
+            if download
+            else "Choose another"
+        )
         raise UserError(f"Cannot create {name}: {error}. {fix}.") from error
 
 

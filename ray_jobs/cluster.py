@@ -1,6 +1,7 @@
 """Gets a job its Ray: the caller's own, the cluster in RAY_ADDRESS, or a private one on this machine."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,7 @@ def session(compute: Compute, log_file: Path | None) -> Iterator[Cluster]:
             stack.callback(_forget)
             if _private:
                 _check_gpus(compute, _local_gpus())
+                _check_torch(compute, _local_gpus())
                 stack.enter_context(private_ray())
             else:
                 ray.init()
@@ -60,13 +62,21 @@ def _check_gpus(compute: Compute, gpus: int) -> None:
         )
 
 
+def _check_torch(compute: Compute, gpus: int) -> None:
+    torch = sys.modules.get("torch")  # a job that has not imported it by now does not need it
+    if torch and _gpus_needed(compute, gpus) and not torch.cuda.is_available():
+        raise UserError(
+            "This machine has a GPU that PyTorch cannot use. Check its build and driver, or use --device cpu."
+        )
+
+
 def _survey(compute: Compute) -> Cluster:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     if _private:
         _check_gpus(compute, gpus)
     node_cpus = tuple(int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1)
-    return Cluster(node_cpus, gpus, _gpus_needed(compute, gpus) > 0, compute.workers, _private)
+    return Cluster(node_cpus, gpus, _gpus_needed(compute, gpus) > 0, compute.workers, _private, compute.wait)
 
 
 def _await(compute: Compute, stack: ExitStack) -> Cluster:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 import pyarrow as pa
 
-from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.compute import DEFAULT_WAIT, FIT_PHOTOS, Compute, Device
 from arcray.core.errors import UserError, check_choice
 from arcray.core.storage import PathLike, locate, output_folder, write_record
 from arcray.datasets.corpus import training_photos
@@ -18,20 +18,21 @@ from arcray.inference.ensemble import write_mapped
 from arcray.ray_jobs.cluster import session
 from arcray.ray_jobs.embed import embed_sets
 from arcray.recipes.loader import load_recipe
-from arcray.training.aligning import train_alignment
+from arcray.training.aligning import train_alignment, with_centres
 from arcray.training.run_folder import RunFolder
 
 Reduction = Literal["group", "random", "pca"]
 Alignment = Literal["trained", "procrustes", "least-squares"]
 
-FIT_PHOTOS = 50_000
 _RECORD = "derived.json"
 
 
-def _sample(data: PathLike | Sequence[PathLike], photos: int, seed: int) -> pa.Table:
+def _check_numbers(photos: int, seed: int) -> None:
     if photos < 1 or seed < 0:
         raise UserError(f"--photos is {photos} and --seed is {seed}. Give 1 or more photos, and a seed of 0 or more.")
-    table = training_photos(open_sets(data, seed))
+
+
+def sample_photos(table: pa.Table, photos: int, seed: int) -> pa.Table:
     return table.take(np.sort(np.random.default_rng(seed).permutation(len(table))[:photos]))
 
 
@@ -51,6 +52,7 @@ def reduce(
 ) -> Path:
     """Narrow a model to `dim` without training, and return the new model. Only `pca` needs `data`."""
     check_choice("method", method, get_args(Reduction))
+    _check_numbers(photos, seed)
     if (method == "pca") != bool(data) or (entries is not None and method != "group"):
         raise UserError("--method pca needs --data, which the others do not take; --entries is for --method group.")
     compute, folder, embedder = Compute(workers, device, wait), locate(out), open_model(model)
@@ -58,7 +60,7 @@ def reduce(
         mapping = reduction.group_average(embedder.dim, dim, entries)
     else:
         mapping = reduction.random_projection(embedder.dim, dim, seed)  # for pca too, this checks `dim` early
-    sample = _sample(data, photos, seed) if data else None
+    sample = sample_photos(training_photos(open_sets(data, seed)), photos, seed) if data else None
     with output_folder(folder, _RECORD):
         write_record(folder / _RECORD, "run", {"method": method, "source": embedder.fingerprint})
         if sample is not None:
@@ -83,10 +85,14 @@ def align(
 ) -> Path:
     """Map `model` into the space of the model `to`, so that the two can be averaged, and return the new model."""
     check_choice("method", method, get_args(Alignment))
+    _check_numbers(photos, seed)
     compute, folder, source, target = Compute(workers, device, wait), locate(out), open_model(model), open_model(to)
-    run, sample = RunFolder(locate(to)), _sample(data, photos, seed)
-    if method == "trained" and not (run.head.is_dir() and run.recipe.is_file()):
-        raise UserError(f"--method trained needs the class centres of {to}. Give --to a finished run's folder.")
+    run, table = RunFolder(locate(to)), training_photos(open_sets(data, seed))
+    if method == "trained":
+        if not (run.head.is_dir() and run.recipe.is_file()):
+            raise UserError(f"--method trained needs the class centres of {to}. Give --to a finished run's folder.")
+        table = with_centres(table, run.head)
+    sample = sample_photos(table, photos, seed)
     with output_folder(folder, _RECORD):
         write_record(folder / _RECORD, "run", {"method": method, "source": source.fingerprint})
         with session(compute, RunFolder(folder).ray_log):

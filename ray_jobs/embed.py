@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.fingerprint import fingerprint
 from arcray.core.progress import say
 from arcray.core.storage import PathLike, locate
 from arcray.datasets.blocks import ImageBlocks
@@ -16,8 +17,8 @@ from arcray.inference.embedder import Embedder, open_model
 from arcray.models.precision import Precision
 from arcray.ray_jobs.cluster import session
 from arcray.ray_jobs.infer import infer
-from arcray.retrieval.embeddings import Embeddings
-from arcray.retrieval.embeddings_writer import SKIPPED_FILE, EmbeddingsWriter
+from arcray.retrieval.embeddings import SKIPPED_FILE, Embeddings
+from arcray.retrieval.embeddings_writer import EmbeddingsWriter
 
 
 def embed(
@@ -33,15 +34,27 @@ def embed(
 ) -> Embeddings:
     """Embed a folder or table of images into the folder `out`. An interrupted job continues where it stopped."""
     compute, folder, table = Compute(workers, device, wait), locate(out), open_images(images)
-    return embed_sets(open_model(model, size=size, scales=scales), {folder: table}, compute, "Embedding")[folder]
+    embedder = open_model(model, size=size, scales=scales)
+    return embed_sets(embedder, {folder: table}, compute, "Embedding", replace=False)[folder]
 
 
 def embed_sets(
-    embedder: Embedder, sets: Mapping[Path, pa.Table], compute: Compute, title: str, precision: Precision = "auto"
+    embedder: Embedder,
+    sets: Mapping[Path, pa.Table],
+    compute: Compute,
+    title: str,
+    precision: Precision = "auto",
+    *,
+    replace: bool = True,
 ) -> dict[Path, Embeddings]:
-    """Fill each folder from its table of id, path and label. Ray is needed only if something is left to do."""
+    """Fill each folder from its table of id, path and label. Ray is needed only if something is left to do.
+
+    `replace` is for folders that arcray itself chose: other embeddings there are outdated, not the user's to lose.
+    """
     with ExitStack() as stack:
-        writers = [stack.enter_context(_writer(embedder, folder, table)) for folder, table in sets.items()]
+        writers = [
+            stack.enter_context(_writer(embedder, folder, table, precision, replace)) for folder, table in sets.items()
+        ]
         sources = [
             ImageBlocks(table["path"], writer.pending, embedder.sizes)
             for table, writer in zip(sets.values(), writers, strict=True)
@@ -57,12 +70,13 @@ def embed_sets(
     return finished
 
 
-def _writer(embedder: Embedder, folder: Path, table: pa.Table) -> EmbeddingsWriter:
+def _writer(embedder: Embedder, folder: Path, table: pa.Table, precision: Precision, replace: bool) -> EmbeddingsWriter:
     return EmbeddingsWriter(
         folder,
         table,
         model=embedder.fingerprint,
-        inputs=images_fingerprint(table),
+        inputs=fingerprint(images_fingerprint(table), precision),
+        replace=replace,
         dim=embedder.dim,
         rerank=embedder.rerank,
         members=embedder.members,

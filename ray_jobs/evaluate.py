@@ -36,10 +36,14 @@ class Domain:
     """The photos whose labels re-ranking uses."""
     truth: Truth | None
 
-    @property
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, with_labelled: bool) -> str:
         solution = self.data.truth.read_bytes() if self.data.truth else None
-        return fingerprint(self.data.name, images_fingerprint(self.queries), images_fingerprint(self.gallery), solution)
+        tables = dict(self.sets(untrained=False, with_labelled=with_labelled).values()).values()
+        return fingerprint(self.data.name, solution, [images_fingerprint(table) for table in tables])
+
+    @property
+    def has_results(self) -> bool:
+        return (self.folder / RESULTS).exists() and (not self.data.is_gldv2 or (self.folder / _SUBMISSION).exists())
 
     def sets(self, *, untrained: bool, with_labelled: bool) -> dict[str, tuple[Path, pa.Table]]:
         """Each role's embeddings folder and images. Roles that share their images share the folder."""
@@ -84,7 +88,7 @@ def evaluate(
         train = roles["train"][0] if "train" in roles else None
         search_many(roles["queries"][0], roles["gallery"][0], outs, k=recipe.search.k, train=train, **asdict(compute))
 
-    scores = []
+    scores: list[dict[str, Any]] = []
     for domain, roles in zip(domains, sets, strict=True):
         folder, others = domain.folder, {}
         for stale in (_BEFORE_RERANK, _UNTRAINED, _SUBMISSION):

@@ -1,7 +1,7 @@
 """Fills the feature cache for a stage whose backbone is frozen."""
 
 import os
-from contextlib import ExitStack
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from arcray.core.fingerprint import fingerprint
 from arcray.core.progress import say
 from arcray.inference.embedder import feature_extractor
 from arcray.ray_jobs.infer import infer
-from arcray.training.features import StageFeatures, plan_view, writing_view
+from arcray.training.features import StageFeatures, make_room, plan_view, writing_view
 from arcray.training.job import Job
 from arcray.training.stages import opening_network
 from arcray.training.validation import rerank_stage
@@ -40,12 +40,15 @@ def stage_features(job: Job, name: str, images: str, cluster: Cluster) -> StageF
         wanted = np.concatenate([holdout.rows, holdout.references]) if rerank_stage(job) == name else holdout.rows
         views.append(plan_view(*common, wanted, stage.size, None))
         plain = views[-1][0]
-    if missing := [(view, blocks) for view, blocks in views if not view.folder.exists()]:
-        with ExitStack() as stack:
-            writers = [stack.enter_context(writing_view(view, blocks.rows, extractor.dim)) for view, blocks in missing]
-            sources = [blocks for _, blocks in missing]
-            for done in infer(extractor, sources, cluster, f"Features for {name}", recipe.runtime.precision):
-                writers[done.source].add(done.rows, done.vectors, done.reasons)
+    if missing := [(view, blocks) for view, blocks in views if not view.is_current(blocks)]:
+        sources = [blocks for _, blocks in missing]
+        make_room(common[0], 4 * extractor.dim * sum(len(blocks.rows) for blocks in sources))
+        results = infer(extractor, sources, cluster, f"Features for {name}", recipe.runtime.precision)
+        # Each view is published as soon as it is whole, so an interrupted job loses one at most.
+        for source, parts in groupby(results, lambda done: done.source):
+            with writing_view(missing[source][0], sources[source].rows, extractor.dim) as writer:
+                for done in parts:
+                    writer.add(done.rows, done.vectors, done.reasons)
     else:
         say(f"Stage {name} reuses the features in {common[0]}.")
     return StageFeatures(augmented, plain)

@@ -1,5 +1,6 @@
 """Batch inference: Ray Data decodes on CPUs into a pool of actors that each hold the model."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,27 +44,35 @@ class _Model:
         return {key: block[key] for key in ("source", "row", "reason")} | {"vector": vectors}
 
 
+def _batches(
+    embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, precision: Precision
+) -> Iterator[Block]:
+    placement, shared = cluster.place(), ray.put(embedder)
+    for pixels in decoded(sources):
+        pixels.context.wait_for_min_actors_s = math.ceil(cluster.patience)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`ray_remote_args`")  # max_restarts has no named parameter yet
+            vectors = pixels.map_batches(
+                _Model,
+                batch_size=max(source.block_images for source in sources),
+                compute=ray.data.ActorPoolStrategy(size=min(placement.count, sum(map(len, sources)))),
+                fn_constructor_args=([shared], cluster.on_gpu, placement.threads, precision),
+                num_cpus=placement.cpus,
+                num_gpus=placement.gpus,
+                # On one machine, what killed an actor (most often memory) would kill it again without end.
+                max_restarts=0 if cluster.private else -1,
+                runtime_env={"env_vars": KEEP_HEAP_ENV},
+            )
+        yield from vectors.iter_batches(batch_size=None)
+
+
 def infer(
     embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, title: str, precision: Precision = "auto"
 ) -> Iterator[Inferred]:
-    """Every row of every source exactly once, as one job: starting the actors is the fixed cost."""
-    placement = cluster.place()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`ray_remote_args`")  # max_restarts has no named parameter yet
-        dataset = decoded(sources).map_batches(
-            _Model,
-            batch_size=min(source.block_images for source in sources),
-            compute=ray.data.ActorPoolStrategy(size=min(placement.count, sum(map(len, sources)))),
-            fn_constructor_args=([ray.put(embedder)], cluster.on_gpu, placement.threads, precision),
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            # On one machine, what killed an actor (most often memory) would kill it again without end.
-            max_restarts=0 if cluster.private else -1,
-            runtime_env={"env_vars": KEEP_HEAP_ENV},
-        )
+    """Every row of every source exactly once and in order, as one job: starting the actors is the fixed cost."""
     with bar(title, sum(len(source.rows) for source in sources)) as progress:
         try:
-            for block in dataset.iter_batches(batch_size=None):
+            for block in _batches(embedder, sources, cluster, precision):
                 for source in np.unique(block["source"]).tolist():
                     own = block["source"] == source
                     reasons = [reason or None for reason in block["reason"][own]]
@@ -72,7 +81,7 @@ def infer(
         except ray.exceptions.RayTaskError as error:
             raise explained(error) from None
         except ray.exceptions.RayError as error:
-            raise ArcrayError(f"A worker stopped. The same command continues the job. {error}") from error
+            raise ArcrayError(f"A worker stopped or never started; the same command continues. {error}") from error
 
 
 def explained(error: BaseException) -> BaseException:

@@ -23,6 +23,7 @@ from arcray.recipes.schema import Recipe
 from arcray.retrieval.pooling import join_results, pool_scores
 from arcray.training.run_folder import RunFolder
 from arcray.training.setup import TrainResult
+from arcray.training.stages import seeded
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,11 @@ def run(
             say("The data has no queries and gallery, so there is nothing to search.")
             return RunResult(trained, None, {})
         model = read_record(folder.model / RECORD, "model")
-        inputs = fingerprint(model, resolved.search.model_dump(), [domain.fingerprint for domain in domains])
+        images = [domain.fingerprint(with_labelled=trained.rerank != "none") for domain in domains]
+        inputs = fingerprint(model, resolved.search.model_dump(), resolved.runtime.precision, images)
         stored = read_record(folder.metrics, "metrics") if folder.metrics.exists() else {}
-        if stored.get("inputs") != inputs or not (folder.path / RESULTS).exists():
+        present = (folder.path / RESULTS).exists() and all(domain.has_results for domain in domains)
+        if stored.get("inputs") != inputs or not present:
             folder.metrics.unlink(missing_ok=True)
             start_ray()
             stored = _measure(resolved, domains, folder, compute)
@@ -73,7 +76,8 @@ def _measure(recipe: Recipe, domains: Sequence[Domain], folder: RunFolder, compu
     model = open_model(folder.model, scales=recipe.search.scales)
     before = None
     if recipe.stages and recipe.search.score_untrained:
-        before = untrained(recipe.model, list(recipe.stages.values())[-1 if recipe.model.cnn is None else 0].size)
+        with seeded(recipe.seed):
+            before = untrained(recipe.model, list(recipe.stages.values())[-1 if recipe.model.cnn is None else 0].size)
     scores = evaluate(recipe, domains, model, before, compute)
     if len(domains) == 1:
         return scores[0]

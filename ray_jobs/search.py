@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arcray.core.compute import DEFAULT_WAIT, Compute, Device
-from arcray.core.errors import UserError, suggest
+from arcray.core.errors import UserError
 from arcray.core.progress import say
 from arcray.core.storage import PathLike
 from arcray.ray_jobs.shards import actor_shards
 from arcray.retrieval.arrays import encode
 from arcray.retrieval.embeddings import Embeddings, open_together
-from arcray.retrieval.rerank import RERANKS
 from arcray.retrieval.results_writer import check_output, results_writer
 from arcray.retrieval.search import Labelled, Searcher, check_search, search_chunks
 
@@ -100,8 +99,6 @@ def search_many(
 
 def _resolve(rerank: str, queries: Embeddings, *, has_train: bool) -> str:
     if rerank != "auto":
-        if rerank not in RERANKS:
-            raise UserError(f"Unknown re-ranking '{rerank}'. {suggest(rerank, ['auto', *RERANKS])}")
         return rerank
     if queries.meta.rerank != "none" and not has_train:
         say(f"The model prefers {queries.meta.rerank} re-ranking, which needs --train. Searching without it.")

@@ -21,7 +21,6 @@ T = TypeVar("T")
 
 # Below the first, another actor costs more to start than it saves. The second fits any GPU beside faiss's work space.
 _MIN_ACTOR_BYTES, _MAX_SHARD_BYTES = 2**28, 2**31
-_START_SECONDS = 120
 
 
 def plan_shards(cluster: Cluster, size: int, shards: int | None) -> tuple[int, int]:
@@ -82,8 +81,7 @@ def actor_shards(sets: Sequence[Embeddings], shards: int | None, compute: Comput
             starts = [
                 a.start.remote(range(i, count, hosts), count, cluster.on_gpu, threads) for i, a in enumerate(actors)
             ]
-            patience = compute.wait + _START_SECONDS
-            if ray.wait(starts, num_returns=hosts, timeout=None if math.isinf(patience) else patience)[1]:
+            if ray.wait(starts, num_returns=hosts, timeout=cluster.patience)[1]:
                 raise ArcrayError(f"The cluster had no room for {hosts} search workers. Free it, or raise --wait.")
             _get(starts)
             started = ActorShards(actors, count)

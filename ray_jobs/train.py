@@ -54,13 +54,13 @@ def complete(training: Training | EnsembleTraining, compute: Compute) -> TrainRe
             for each in pending:
                 each.check_workers(cluster.place().count)
             for each in pending:
-                _train_network(each, cluster, compute.wait)
+                _train_network(each, cluster)
     result = training.finish()
     say(f"Model: {result.model}\nRe-ranking: {result.rerank}. {result.rerank_reason}")
     return result
 
 
-def _train_network(training: Training, cluster: Cluster, wait: float) -> None:
+def _train_network(training: Training, cluster: Cluster) -> None:
     job, where = training.job, "GPU" if cluster.on_gpu else "CPU"
     say(f"Training {job.folder.path.name} with {cluster.place().count} {where} worker(s). {training.overview}")
     while stages := training.unfinished:
@@ -68,5 +68,5 @@ def _train_network(training: Training, cluster: Cluster, wait: float) -> None:
         cached = [name for name in stages if job.recipe.stages[name].cached_views]
         features = {}
         if stages[0] in cached:
-            features[stages[0]] = stage_features(job, cached.pop(0), training.images, cluster)
-        fit(replace(job, features=features), stages[: stages.index(cached[0])] if cached else stages, cluster, wait)
+            features[stages[0]] = stage_features(job, cached.pop(0), training.survey.fingerprint, cluster)
+        fit(replace(job, features=features), stages[: stages.index(cached[0])] if cached else stages, cluster)

@@ -1,6 +1,7 @@
 """Runs stages on Ray Train's workers, and relays the first worker's events to the driver."""
 
 import math
+import signal
 import tempfile
 import threading
 import uuid
@@ -14,8 +15,10 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.queue import Queue
 
 from arcray.core.compute import KEEP_HEAP_ENV, Cluster, Placement
@@ -89,14 +92,27 @@ def _relaying(job: Job, failures: list[ArcrayError]) -> Iterator[Queue]:
         events.shutdown(force=True)
 
 
-def _scaling(placement: Placement) -> ray.train.ScalingConfig:
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ray Train answers Ctrl-C by exiting with 0, from a handler that it never removes."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        raise KeyboardInterrupt from None
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
+
+
+def _scaling(placement: Placement) -> ScalingConfig:
     resources = {"CPU": placement.cpus} | ({"GPU": placement.gpus} if placement.gpus else {})
-    return ray.train.ScalingConfig(
-        num_workers=placement.count, use_gpu=placement.gpus > 0, resources_per_worker=resources
-    )
+    return ScalingConfig(num_workers=placement.count, use_gpu=placement.gpus > 0, resources_per_worker=resources)
 
 
-def fit(job: Job, stages: Sequence[str], cluster: Cluster, wait: float) -> None:
+def fit(job: Job, stages: Sequence[str], cluster: Cluster) -> None:
     """Train `stages` in order, each from its newest checkpoint."""
     placement, failures = cluster.place(), list[ArcrayError]()
     backend = "nccl" if cluster.on_gpu else "gloo"
@@ -106,18 +122,17 @@ def fit(job: Job, stages: Sequence[str], cluster: Cluster, wait: float) -> None:
             train_loop_config={"job": ray.put(job), "stages": stages, "events": events, "placement": placement},
             torch_config=_FileConfig(backend, f"file://{meeting}/store") if cluster.private else TorchConfig(backend),
             scaling_config=_scaling(placement),
-            run_config=ray.train.RunConfig(
+            run_config=RunConfig(
                 # A fresh name, since Ray Train would resume an old one whatever it was asked to do this time.
                 name=f"train-{uuid.uuid4().hex[:8]}",
                 storage_path=str(job.folder.ray_log.parent),
-                failure_config=ray.train.FailureConfig(
-                    controller_failure_limit=math.ceil(wait / _START_TIMEOUT_SECONDS)
-                ),
+                failure_config=FailureConfig(controller_failure_limit=math.ceil(cluster.wait / _START_TIMEOUT_SECONDS)),
                 worker_runtime_env={"env_vars": KEEP_HEAP_ENV},
             ),
         )
         try:
-            trainer.fit()
+            with _interruptible():
+                trainer.fit()
             return
         except ray.train.TrainingFailedError as error:
             failure = error

@@ -12,5 +12,5 @@ stage_defaults:
 stages:
   small: {data: gldv2/clean, size: 448, epochs: 8}
   medium: {data: gldv2/extended, size: 448, epochs: 8}  # assumed: epochs
-  # assumed: epochs, the lowest of the published rates, and 704 px (the write-up says 768)
+  # assumed: epochs, batch, the lowest of the published rates, and 704 px (the write-up says 768)
   large: {data: gldv2/extended, size: 704, epochs: 2, lr: 0.0025}

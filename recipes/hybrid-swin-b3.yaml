@@ -9,10 +9,10 @@ model:
 stages:
   swin:  # assumed: all but the size
     {data: gldv2/clean, size: 224, epochs: 10, batch_size: 512, worker_batch: 64, lr: 1e-4}
-  graft:  # assumed: data, batch, rate and warm-up
+  graft:  # assumed: data, batch, rate, warm-up and no decay
     {data: gldv2/clean, size: 448, cnn_level: 2, train: [cnn], epochs: 1, warmup_epochs: 0.1, batch_size: 160,
      worker_batch: 20, lr: 1e-4}
-  joint:  # assumed: batch, rate, and 30 of the published "30 to 40" epochs
+  joint:  # assumed: batch, rate, warm-up, no decay, and 30 of the published "30 to 40" epochs
     {data: gldv2/extended, size: 448, cnn_level: 2, epochs: 30, batch_size: 160, worker_batch: 20, lr: 1e-4}
   large:
     {data: gldv2/extended, size: 896, cnn_level: 3, epochs: 40, stop_after: 16, warmup_epochs: 0, batch_size: 96,

@@ -1,6 +1,7 @@
 """From a name or a file to a checked recipe: its bases, then `stage_defaults`, then `--set` overrides."""
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -37,6 +38,8 @@ def load_recipe(recipe: PathLike | Recipe, overrides: Sequence[str] = ()) -> Rec
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"--set {override} has no value. Write KEY=VALUE, such as loss.scale=30.")
+        if key.split(".")[0] in _FILE_KEYS:
+            raise UserError(f"--set {key}: that belongs in a recipe file. To change every stage, set stages.*.KEY.")
         _assign(tree, key.strip().split("."), parse_yaml(text, f"--set {key}"), ())
     _anchor_paths(tree, Path.cwd())
     for group in _NAMED:
@@ -50,8 +53,10 @@ def load_recipe(recipe: PathLike | Recipe, overrides: Sequence[str] = ()) -> Rec
 
 def load_members(recipe: Recipe) -> dict[str, Recipe]:
     """The recipes of the ensemble's members that have yet to be trained."""
+    inherited = recipe.model_dump(include={"seed", "runtime"}, exclude_defaults=True)
+    shared = [f"{key}={json.dumps(value)}" for key, value in inherited.items()]
     members = {
-        name: load_recipe(member.recipe or name, member.overrides)
+        name: load_recipe(member.recipe or name, [*shared, *member.overrides])
         for name, member in recipe.members.items()
         if member.model is None
     }

@@ -29,7 +29,11 @@ def _row(name: str, field: FieldInfo) -> str:
 
 
 def reference() -> str:
-    lines = ["# Recipe settings", "", "Generated from `recipes/schema.py`. [Recipes](recipes.md) shows how to use them."]
+    lines = [
+        "# Recipe settings",
+        "",
+        "Generated from `recipes/schema.py`. [Recipes](recipes.md) shows how to use them.",
+    ]
     for title, section in _SECTIONS.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [_row(name, field) for name, field in section.model_fields.items() if field.description]

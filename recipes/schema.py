@@ -15,6 +15,8 @@ Part = Literal["cnn", "backbone", "pooling", "neck", "head"]
 Rerank = Literal["auto", "none", "soft", "hard"]
 Combine = Literal["concat", "mean", "soup"]
 
+_OF_MEMBERS = ("model", "loss", "augment", "validation")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -221,6 +223,8 @@ class Runtime(Section):
     """`auto` compiles a stage on GPUs if it is long enough to repay the wait."""
     checkpoint_minutes: Positive = 10.0
     """Time between checkpoints within an epoch. One is also written when each epoch ends."""
+    photos_moved: bool = False
+    """Continue a run although its photos have new paths or times. Their ids, labels and sizes must be the same."""
     cache_dir: str | None = None
     """Where `cached_views` are kept. Null means `~/.cache/arcray`, or the run folder on a cluster."""
 
@@ -247,7 +251,7 @@ class Recipe(Section):
     stages: dict[Name, Stage] = {}
     """The stages by name, in the order that they run."""
     members: dict[Name, Member] = {}
-    """An ensemble's members by name. An ensemble has no stages."""
+    """An ensemble's members by name. They take its `seed` and `runtime`; it has no stages."""
     combine: Combine = "concat"
     """How an ensemble joins its members."""
     validation: Validation = Validation()
@@ -262,6 +266,8 @@ class Recipe(Section):
     def _stages_or_members(self) -> Self:
         if bool(self.stages) == bool(self.members):
             raise ValueError("a recipe needs either stages or members, and not both")
+        if own := [key for key in _OF_MEMBERS if self.members and getattr(self, key).model_dump(exclude_defaults=True)]:
+            raise ValueError(f"an ensemble has no '{own[0]}' of its own; set it in members.*.overrides")
         held = [stage.holdout for stage in self.stages.values()]
         if held != sorted(held, reverse=True):
             raise ValueError("once a stage has trained on the validation photos, later ones need holdout: false too")

@@ -4,30 +4,41 @@ model: {backbone: "open_clip:ViT-H-14/laion2b_s32b_b79k", pooling: token, dropou
 loss: {kind: arcface, scale: 30, margin: 0.5, min_margin: null, sub_centers: 1}
 search: {rerank: none}
 stage_defaults:
-  {optimizer: sgd, momentum: 0.9, weight_decay: 1.5e-4, schedule: step, lr: 0.02, backbone_lr_ratio: 0.1}
+  optimizer: sgd
+  momentum: 0.9  # assumed: the value
+  weight_decay: 1.5e-4
+  schedule: step
+  backbone_lr_ratio: 0.1
+# At each size: the head on a frozen backbone, the backbone under that frozen head, and both again on Products-10k.
+# The scripts split Products-10k's head in two stages, and at 280 and 290 train everything at once on the mix.
 stages:
-  head-224:
-    <<: &fast {batch_size: 1024, worker_batch: 256, cached_views: 2}  # assumed: the number of views
+  head-224: &head
     data: &mixed [gldv2, shopee, met, alibaba, hm, gpr1200, deepfashion]
     train: [neck, head]
+    cached_views: 2  # assumed: the number
+    batch_size: 1024
+    worker_batch: 256
+    lr: 0.02
     epochs: 6
     drop_epochs: [2, 4]
-  backbone-224:
-    <<: &slow {batch_size: 128, worker_batch: 32, train: [backbone]}
+  backbone-224: &backbone
     data: *mixed
-    lr: 2.5e-3  # assumed: the head's 0.02, scaled to this batch
+    train: [backbone]
+    batch_size: 128
+    worker_batch: 32
+    lr: 2.5e-3  # assumed: the head's rate scaled to this batch. A tenth of it is the scripts' 2.5e-4
     epochs: 3
     drop_epochs: [1]
-  centres-224: {<<: *fast, data: products10k, train: [head], epochs: 6, drop_epochs: [2, 4]}
-  products-224: {<<: *slow, data: products10k, lr: 2.5e-3, epochs: 3, drop_epochs: [1]}
+  products-head-224: {<<: *head, data: products10k}
+  products-224: {<<: *backbone, data: products10k}
 
-  # The same again at each larger size, with half the rates and half the epochs (rounded up).
-  head-280: &head {<<: *fast, size: 280, data: *mixed, train: [neck, head], lr: 0.01, epochs: 3, drop_epochs: [1, 2]}
-  backbone-280: &backbone {<<: *slow, size: 280, data: *mixed, lr: 1.25e-3, epochs: 2, drop_epochs: [1]}
-  centres-280: &centres {<<: *head, data: products10k, train: [head]}
-  products-280: &products {<<: *backbone, data: products10k}
+  # Half the rates and half the epochs. assumed: rounding up, and when the rate drops
+  head-280: &larger-head {<<: *head, size: 280, lr: 0.01, epochs: 3, drop_epochs: [1, 2]}
+  backbone-280: &larger-backbone {<<: *backbone, size: 280, lr: 1.25e-3, epochs: 2}
+  products-head-280: {<<: *larger-head, data: products10k}
+  products-280: {<<: *larger-backbone, data: products10k}
 
-  head-290: {<<: *head, size: 290, patch_stride: 12}
-  backbone-290: {<<: *backbone, size: 290, patch_stride: 12}
-  centres-290: {<<: *centres, size: 290, patch_stride: 12}
-  products-290: {<<: *products, size: 290, patch_stride: 12}
+  head-290: {<<: *larger-head, size: 290, patch_stride: 12}
+  backbone-290: {<<: *larger-backbone, size: 290, patch_stride: 12}
+  products-head-290: {<<: *larger-head, data: products10k, size: 290, patch_stride: 12}
+  products-290: {<<: *larger-backbone, data: products10k, size: 290, patch_stride: 12}

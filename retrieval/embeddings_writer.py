@@ -33,7 +33,7 @@ class EmbeddingsWriter:
     """Use as a context manager: `add` the rows in `pending`, then `finish`.
 
     `images` has `id`, and optionally `path` and `label`. `model` and `inputs` are fingerprints of all that decides
-    the vectors and those columns; parts written under other ones are replaced.
+    the vectors and those columns; parts written under other ones are refused, or with `replace`, deleted.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class EmbeddingsWriter:
         dim: int,
         rerank: str = "none",
         members: Sequence[int] = (),
+        replace: bool = False,
     ) -> None:
         if members and sum(members) != dim:
             raise ValueError(f"members {members} do not add up to the width {dim}")
@@ -53,7 +54,7 @@ class EmbeddingsWriter:
         extras = [n for n in ("label", "path") if n in images.column_names and images[n].null_count < len(images)]
         self._images = pa.table({name: text(images[name]) for name in ("id", *extras)})
         check_ids(text(images["id"]), "The list of images")
-        self._dim = dim
+        self._dim, self._replace = dim, replace
         self._identity = {"model": model, "inputs": inputs, "dim": dim, "images": len(images)}
         self._notes = {"rerank": rerank, "members": list(members)}
         self._done = np.zeros(len(images), bool)
@@ -127,7 +128,10 @@ class EmbeddingsWriter:
         if any(record.get(key) != value for key, value in self._identity.items()):
             if self._parts():
                 changed = "model" if record.get("model") != self._identity["model"] else "set of images"
-                say(f"{self.folder} holds embeddings from another {changed}; replacing them.")
+                found = f"{self.folder} holds embeddings from another {changed}"
+                if record.get("model") and not self._replace:
+                    raise UserError(f"{found}. Choose another --out, or delete that folder.")
+                say(f"{found}; replacing them.")
             self._clear()
         for draft in self.folder.glob(".part-*.tmp"):
             draft.unlink()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arcray.core.errors import UserError, suggest
+from arcray.core.errors import UserError, check_choice
 from arcray.core.progress import bar
 from arcray.retrieval.arrays import Column, Floats, Ints, encode
 from arcray.retrieval.ranking import Ranking, merge
@@ -73,8 +73,7 @@ def check_search(
     if k < 1:
         raise UserError(f"--k is {k}; it must be at least 1.")
     for rerank in reranks:
-        if rerank not in RERANKS:
-            raise UserError(f"Unknown re-ranking '{rerank}'. {suggest(rerank, RERANKS)}")
+        check_choice("re-ranking", rerank, RERANKS)
         if rerank != "none" and train is None:
             raise UserError(f"--rerank {rerank} needs --train, the embeddings of labelled photos.")
     if queries.count == 1 and (queries is gallery or (train and queries is train.vectors)):

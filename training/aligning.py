@@ -22,17 +22,24 @@ _EPOCHS = 5
 _RATE = 1e-2
 
 
+def with_centres(photos: pa.Table, head_folder: Path) -> pa.Table:
+    """The photos whose class the head knows. A run's head has the classes of its last stage."""
+    classes = head_labels(head_folder)
+    known = photos.filter(positions(photos["label"], classes) >= 0)
+    if not len(known):
+        raise UserError(
+            f"No label of these photos, such as '{photos['label'][0]}', is a class of {head_folder}, such as "
+            f"'{classes[0]}'. Give --data as it was given in training, names included."
+        )
+    return known
+
+
 def train_alignment(
     vectors: Vectors, labels: pa.Array, head_folder: Path, loss: Loss, dim: int, seed: int
 ) -> LinearMap:
     """Fit G on the margin loss of G @ vectors. Photos of classes that the head lacks are left out."""
     classes = head_labels(head_folder)
     found = positions(labels, classes)
-    if (found < 0).all():
-        raise UserError(
-            f"No label of these photos, such as '{labels[0]}', is a class of {head_folder}, such as '{classes[0]}'. "
-            "Give --data as it was given in training, names included."
-        )
     source, targets = torch.from_numpy(vectors[found >= 0]), torch.from_numpy(found[found >= 0])
     sizes = np.bincount(found[found >= 0], minlength=len(classes)).clip(1)
     whole = loss.model_copy(update={"class_sampling": 1.0, "centre_init": "random"})

@@ -41,6 +41,8 @@ def _naming(stage: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"Stage '{stage}': {error}") from error
+    except RuntimeError as error:  # torch's word for shapes that do not fit
+        raise UserError(f"Stage '{stage}': the network cannot run as set; try a larger size. {error}") from error
 
 
 def _activation_bytes(network: Network, size: int) -> int:

@@ -26,8 +26,8 @@ class Drift:
     def measure(self, network: Network, head: MarginHead) -> dict[str, float]:
         """The projection's change relative to its norm, and the mean angle that inherited centres turned through."""
         drift = {}
-        if self._projection is not None:
-            drift["projection"] = float((_projection(network) - self._projection).norm() / self._projection.norm())
+        if self._projection is not None and (projection := _projection(network)) is not None:
+            drift["projection"] = float((projection - self._projection).norm() / self._projection.norm())
         chords = (F.normalize(head.centres.cpu()[self._known], dim=2) - F.normalize(self._centres, dim=2)).norm(dim=2)
         degrees = torch.rad2deg(2 * (chords / 2).clamp_max(1).asin())
         turned, count = map(sum, zip(*collectives.gather_objects((float(degrees.sum()), degrees.numel())), strict=True))

@@ -1,19 +1,24 @@
 """Features of a frozen backbone, computed once and shared by every run that would compute the same ones."""
 
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from arcray.core.errors import ArcrayError
 from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import FORMAT_VERSIONS, atomic_folder, read_record, write_record
-from arcray.datasets.blocks import ImageBlocks
+from arcray.datasets.blocks import ImageBlocks, load_in_process
 from arcray.datasets.plan import image_seeds
 from arcray.recipes.schema import Augment
+
+_WRITING = ".lock"
 
 
 @dataclass(frozen=True)
@@ -25,16 +30,24 @@ class View:
     def read(self) -> "ViewReader":
         return ViewReader(self.folder)
 
+    def is_current(self, blocks: ImageBlocks) -> bool:
+        """Whether it exists, and the photos that it lacks still cannot be read; the cause may have passed."""
+        if not self.folder.exists():
+            return False
+        lacking = np.array([int(row) for row in self.read().unreadable], np.int64)
+        retried = load_in_process(ImageBlocks(blocks.paths, lacking, blocks.sizes))
+        return all((block["reason"] != "").all() for block in retried)
+
 
 class ViewReader:
     def __init__(self, folder: Path) -> None:
         self._rows = np.load(folder / "rows.npy")
         self._features = np.load(folder / "features.npy", mmap_mode="r")
-        self._unreadable: dict[str, str] = read_record(folder / "features.json", "features")["unreadable"]
+        self.unreadable: dict[str, str] = read_record(folder / "features.json", "features")["unreadable"]
 
     def take(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.float32], NDArray[np.object_]]:
         """The rows' features, and for each an empty string or why its image could not be read."""
-        reasons = np.array([self._unreadable.get(str(row), "") for row in rows.tolist()], dtype=object)
+        reasons = np.array([self.unreadable.get(str(row), "") for row in rows.tolist()], dtype=object)
         return self._features[np.searchsorted(self._rows, rows)], reasons
 
 
@@ -76,14 +89,29 @@ class ViewWriter:
         self.missing = len(rows)
 
     def add(self, rows: NDArray[np.int64], features: NDArray[np.float32], reasons: Sequence[str | None]) -> None:
+        if not np.isfinite(features).all():
+            raise ArcrayError("The backbone gave features that are not finite. Try --set runtime.precision=fp32.")
         self.features[np.searchsorted(self._rows, rows)] = features
         self.unreadable |= {str(row): reason for row, reason in zip(rows.tolist(), reasons, strict=True) if reason}
         self.missing -= len(rows)
 
 
+def make_room(cache: Path, size: int) -> None:
+    """Remove what killed jobs left half written, and check that `size` more bytes fit."""
+    cache.mkdir(parents=True, exist_ok=True)
+    for draft in cache.glob(".*.tmp/features.npy"):
+        with suppress(filelock.Timeout), filelock.FileLock(draft.with_name(_WRITING), blocking=False):
+            shutil.rmtree(draft.parent, ignore_errors=True)
+    if size > (free := shutil.disk_usage(cache).free):
+        raise ArcrayError(
+            f"The features need {size / 1e9:,.1f} GB, but {cache} has {free / 1e9:,.1f} GB free. "
+            "Empty that folder, or set runtime.cache_dir."
+        )
+
+
 @contextmanager
 def writing_view(view: View, rows: NDArray[np.int64], width: int) -> Iterator[ViewWriter]:
-    with atomic_folder(view.folder) as draft:
+    with atomic_folder(view.folder) as draft, filelock.FileLock(draft / _WRITING):
         writer = ViewWriter(draft, rows, width)
         yield writer
         if writer.missing:

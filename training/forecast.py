@@ -1,6 +1,7 @@
 """`arcray plan`: what each stage of a recipe will take, worked out before any of it is trained."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from arcray.models.precision import autocast_dtype
 from arcray.recipes.loader import load_members, load_recipe
 from arcray.recipes.schema import Recipe
 from arcray.training.checks import StageShape, check_classes, check_layouts, stage_shapes
+from arcray.training.stages import seeded
 from arcray.training.step import Embed, TrainStep
 
 # Without data, the plan is for GLDv2's cleaned list.
@@ -108,8 +110,10 @@ def _seconds_per_image(
     recipe: Recipe, shape: StageShape, classes: int, batch: int, device: torch.device
 ) -> tuple[float, float]:
     """Of the real step with random weights, and of extracting features if the stage caches them."""
-    stage = shape.stage
-    with torch.random.fork_rng(devices=[]):
+    stage, memory = shape.stage, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cpu" and batch * shape.activation_bytes > memory / 2:
+        stage = stage.model_copy(update={"activation_checkpointing": True})  # this machine could not train it otherwise
+    with seeded(recipe.seed):
         network = build_network(recipe.model, stage.geometry, pretrained=False)
         head = MarginHead(np.ones(classes, np.int64), network.dim, recipe.loss, batch_size=batch, seed=0, device=device)
         step = TrainStep(network, head, stage, recipe.runtime, accumulation=1, compiled=False)

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from arcray.core.errors import ArcrayError
@@ -54,11 +55,12 @@ class StageLoop:
         self._step = TrainStep(
             network, head, stage, recipe.runtime, accumulation=layout.accumulation, compiled=compiled
         )
-        self._validator = Validator(job, worker, name, network, layout.share)
+        self._validator = Validator(job, worker, name, network)
         saved = job.folder.checkpoints(name)
         self._state = restore_checkpoint(saved[-1], self._step, self._labels) if saved else StageState()
         self._report_every = _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
         self._saved_at, self._recent_skips = time.monotonic(), 0
+        self._recent_reads = np.zeros(2, np.int64)  # good, and failed
 
     def run(self) -> None:
         state, device, per_epoch = self._state, self._worker.device, self._plan.steps_per_epoch
@@ -101,9 +103,9 @@ class StageLoop:
         windows, failures, overdues = zip(*collectives.gather_objects((window, own_failures, overdue)), strict=True)
         ids = self._job.corpus.table["id"]
         state.unreadable |= {ids[row].as_py(): reason for each in windows for row, reason in each.unreadable.items()}
-        self._check_unreadable()
-        self._check_skips(int(skipped), window.steps, [rank for rank, count in enumerate(failures) if count])
         images = sum(each.images for each in windows)
+        self._check_unreadable(images, sum(len(each.unreadable) for each in windows))
+        self._check_skips(int(skipped), window.steps, [rank for rank, count in enumerate(failures) if count])
         counted = round(images * (1 - skipped / window.steps))
         state.epoch_loss, state.epoch_images = state.epoch_loss + loss, state.epoch_images + counted
         seconds = now - window.started
@@ -113,14 +115,19 @@ class StageLoop:
         )
         return any(overdues)
 
-    def _check_unreadable(self) -> None:
-        unreadable, per_epoch = self._state.unreadable, self._plan.images_per_epoch
-        tried = min(max(self._state.step * self._stage.batch_size, _IMAGES_BEFORE_JUDGING), len(self._job.corpus.table))
-        if len(unreadable) > MAX_UNREADABLE_SHARE * tried or len(unreadable) >= per_epoch:
-            example, reason = next(iter(unreadable.items()))
+    def _check_unreadable(self, read: int, failed: int) -> None:
+        """Stop if many of the stage's photos are bad, or most recent reads failed, as when storage goes away."""
+        unreadable, photos = self._state.unreadable, len(self._plan.data.rows)
+        self._recent_reads += (read, failed)
+        judged = self._recent_reads.sum() >= min(_IMAGES_BEFORE_JUDGING, photos)
+        outage = judged and self._recent_reads[1] > self._recent_reads[0]
+        self._recent_reads *= not judged
+        tried = min(max(self._state.step * self._stage.batch_size, _IMAGES_BEFORE_JUDGING), photos)
+        if outage or len(unreadable) > MAX_UNREADABLE_SHARE * tried:
+            example, reason = next(reversed(unreadable.items()))
             raise ArcrayError(
-                f"{len(unreadable):,} training photos cannot be read, over {MAX_UNREADABLE_SHARE:.0%} of those tried; "
-                f"for example {example}: {reason}. Check the data's paths."
+                f"{len(unreadable):,} training photos cannot be read, which is too many to go on; for example "
+                f"{example}: {reason}. Check the files and their storage."
             )
 
     def _check_skips(self, skipped: int, steps: int, ranks: list[int]) -> None:

@@ -1,16 +1,20 @@
 """An ensemble recipe: each member is an ordinary run under `members/`, or a finished model."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from arcray.core.errors import UserError
 from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import read_record, write_record
 from arcray.datasets.manifest import Data
 from arcray.inference.catalogue import model_folder
-from arcray.inference.ensemble import write_ensemble
-from arcray.models.store import RECORD
+from arcray.inference.embedder import open_model
+from arcray.inference.ensemble import agreed_rerank, write_ensemble
+from arcray.models.store import RECORD, architecture, load_network
 from arcray.recipes.loader import load_members
 from arcray.recipes.schema import Recipe
+from arcray.training.identity import ENSEMBLE
 from arcray.training.run_folder import RunFolder
 from arcray.training.setup import Training, TrainResult
 
@@ -21,16 +25,34 @@ class EnsembleTraining:
     def __init__(self, recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None) -> None:
         self._recipe, self.folder = recipe, folder
         self._given = {name: model_folder(each.model) for name, each in recipe.members.items() if each.model}
-        self._trained = {
-            name: Training(member, data, RunFolder(folder.path / "members" / name), workers)
-            for name, member in load_members(recipe).items()
-        }
+        self._trained: dict[str, Training] = {}
+        survey = None
+        for name, member in load_members(recipe).items():
+            self._trained[name] = Training(member, data, RunFolder(folder.path / "members" / name), workers, survey)
+            survey = self._trained[name].survey
         self.networks = list(self._trained.values())
         self.notes = [note for each in self.networks for note in each.notes]
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        for model in self._given.values():
+            if model.resolve().is_relative_to(self.folder.model.resolve()):
+                raise UserError(f"The member {model} would be overwritten by the ensemble. Choose another --out.")
+            open_model(model)
+        if self._recipe.combine == "mean" and self._trained:
+            raise UserError(
+                f"combine: mean needs members that share one projection, but '{next(iter(self._trained))}' would train "
+                "its own. Give each member a finished `model`, or use concat."
+            )
+        if self._recipe.combine == "soup":
+            networks = [*(each.shapes[-1].network for each in self.networks), *map(load_network, self._given.values())]
+            if any(architecture(network) != architecture(networks[0]) for network in networks):
+                raise UserError(
+                    "combine: soup needs members with one architecture and size. Make them so, or use concat."
+                )
 
     def claim(self) -> None:
-        # Each member guards its own folder, so members and weights may change without losing any training.
-        self.folder.claim_for_ensemble(self._recipe)
+        self.folder.claim(self._recipe, ENSEMBLE)
         for each in self.networks:
             each.claim()
 
@@ -41,7 +63,7 @@ class EnsembleTraining:
         records = [read_record(model / RECORD, "model") for model in models]
         rerank, reason = str(recipe.search.rerank), "The recipe sets it."
         if rerank == "auto":
-            rerank = "soft" if all(record["rerank"] == "soft" for record in records) else "none"
+            rerank = agreed_rerank(models)
             reason = "An ensemble re-ranks only if validation chose that for every member."
         weights = [member.weight for member in recipe.members.values()]
         made_of = {"members": fingerprint(records, weights, recipe.combine, rerank)}
@@ -49,6 +71,7 @@ class EnsembleTraining:
             folder.model.exists() and folder.summary.exists() and read_record(folder.summary, "training") == made_of
         ):
             folder.summary.unlink(missing_ok=True)
+            shutil.rmtree(folder.model, ignore_errors=True)
             write_ensemble(models, folder.model, weights=weights, combine=recipe.combine, rerank=rerank)
             write_record(folder.summary, "training", made_of)
         stages = {f"{name}/{stage}": found for name, each in results.items() for stage, found in each.stages.items()}

@@ -1,13 +1,13 @@
 """Where things are in a run folder, and which of them are finished."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from arcray.core.errors import UserError
-from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import atomic_file, read_record, write_record
 from arcray.recipes.schema import Recipe
+from arcray.training.identity import Identity, conflict
 
 RUN_RECORD = "run.json"
 _KEPT_CHECKPOINTS = 2
@@ -70,22 +70,18 @@ class RunFolder:
         for folder in self.checkpoints(name)[::-1][keep:]:
             shutil.rmtree(folder)
 
-    def claim(self, recipe: Recipe, images: str) -> None:
-        """Mark the folder as this recipe's on these images, or refuse it if it holds another's training."""
-        # Without defaults, so that a setting which a later release adds does not disown older runs.
-        trained_by = recipe.model_dump(exclude={"description", "search", "runtime"}, exclude_defaults=True)
-        self._claim(recipe, {"recipe": fingerprint(trained_by, list(recipe.stages)), "images": images})
-
-    def claim_for_ensemble(self, recipe: Recipe) -> None:
-        self._claim(recipe, {"recipe": "ensemble"})
-
-    def _claim(self, recipe: Recipe, identity: dict[str, str]) -> None:
+    def claim(self, recipe: Recipe, identity: Identity) -> None:
+        """Mark the folder as this run's, or refuse it if it holds training that this run would not have done."""
         record = self.path / RUN_RECORD
-        if record.exists() and (stored := read_record(record, "run")) != identity:
-            if self.model.exists() or any(self.path.glob("checkpoints/[!_.]*")) or any(self.path.glob("members/*")):
-                changed = "training photos" if stored["recipe"] == identity["recipe"] else "settings (see recipe.yaml)"
-                raise UserError(f"{self.path} holds a run with other {changed}. Choose another --out, or delete it.")
-            shutil.rmtree(self.start, ignore_errors=True)
-        write_record(record, "run", identity)
+        if record.exists():
+            stored = Identity(**read_record(record, "run"))
+            begun = [name for name in stored.stages if self.stage(name).exists() or self.checkpoints(name)]
+            finished = self.model.exists() or (self.path / "members").exists()
+            if begun or finished:
+                if reason := conflict(stored, identity, begun, finished=finished, moved=recipe.runtime.photos_moved):
+                    raise UserError(f"{self.path} holds {reason}")
+            elif stored != identity:
+                shutil.rmtree(self.start, ignore_errors=True)
+        write_record(record, "run", asdict(identity))
         with atomic_file(self.recipe) as draft:
             draft.write_text(recipe.as_yaml(), encoding="utf-8")

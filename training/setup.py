@@ -6,18 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from arcray.core.errors import UserError
 from arcray.core.progress import say
 from arcray.core.sheets import write_skipped
 from arcray.core.storage import atomic_folder, read_record, write_record
 from arcray.datasets.corpus import build_corpus
-from arcray.datasets.manifest import Data, images_fingerprint
+from arcray.datasets.manifest import Data, Survey, survey_images
 from arcray.models.store import RECORD, load_network, save_network
 from arcray.recipes.schema import Recipe
-from arcray.retrieval.arrays import positions
+from arcray.retrieval.arrays import examples, positions
 from arcray.retrieval.truth import Truth, read_truth, truth_by_label
 from arcray.training.checkpoint import read_state
 from arcray.training.checks import check_classes, check_layouts, stage_shapes
+from arcray.training.identity import identity_of
 from arcray.training.job import Benchmark, Job
+from arcray.training.loop import MAX_UNREADABLE_SHARE
 from arcray.training.run_folder import RunFolder
 from arcray.training.stages import write_start
 
@@ -35,13 +41,13 @@ class TrainResult:
 
 def truth_of(data: Data) -> Truth | None:
     """Which gallery photos answer each query, if the data says."""
-    if data.truth is not None:
-        return read_truth(data.truth)
     if data.queries is None or data.gallery is None:
         return None
-    if any(table["label"].null_count == len(table) for table in (data.queries, data.gallery)):
-        return None
-    return truth_by_label(data.queries, data.gallery, data.same_set)
+    truth = read_truth(data.truth) if data.truth else truth_by_label(data.queries, data.gallery, data.same_set)
+    unknown = data.queries["id"].filter(positions(data.queries["id"], truth.query_ids) < 0)
+    if len(unknown):
+        raise UserError(f"{data.truth} does not list the queries {examples(unknown)}. Use the solution for this data.")
+    return truth if truth.scored.any() else None
 
 
 def _benchmark(data: Sequence[Data]) -> Benchmark | None:
@@ -57,12 +63,22 @@ def _benchmark(data: Sequence[Data]) -> Benchmark | None:
 class Training:
     """One recipe on its data, checked. Nothing is written until `claim`."""
 
-    def __init__(self, recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None) -> None:
-        self._shapes = stage_shapes(recipe)
+    def __init__(
+        self, recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None, survey: Survey | None = None
+    ) -> None:
+        """`survey` is that of another `Training` on the same data, since it looks at every file."""
+        self.shapes = stage_shapes(recipe)
         corpus = build_corpus(data, recipe)
         self.job = Job(recipe, folder, corpus, benchmark=_benchmark(data) if recipe.validation.log_benchmark else None)
         self.check_workers(workers or 1)
-        self.folder, self.images, self.notes = folder, images_fingerprint(corpus.table), list(corpus.notes)
+        self.folder, self.survey, self.notes = folder, survey or survey_images(corpus.table), list(corpus.notes)
+        if missing := self.survey.missing:
+            count = f"{len(missing):,} of {len(corpus.table):,} training photos are missing, such as {missing[0]}."
+            # Photos that no stage uses may well be absent, as when only GLDv2's cleaned list was downloaded.
+            used = corpus.table["path"].filter(np.any([corpus.selections.passes(s) for s in recipe.stages.values()], 0))
+            if (positions(used, pa.array(missing)) >= 0).mean() > MAX_UNREADABLE_SHARE:
+                raise UserError(f"{count} Add them, or take them off the list.")
+            self.notes.append(f"{count} They are left out.")
 
     @property
     def networks(self) -> list["Training"]:
@@ -78,11 +94,11 @@ class Training:
         )
 
     def check_workers(self, workers: int) -> None:
-        check_layouts(self._shapes, workers)
+        check_layouts(self.shapes, workers)
         check_classes(self.job.recipe, self.job.corpus, workers)
 
     def claim(self) -> None:
-        self.job.folder.claim(self.job.recipe, self.images)
+        self.folder.claim(self.job.recipe, identity_of(self.job.recipe, self.job.corpus, self.survey))
         if self.unfinished:
             write_start(self.job.recipe, self.job.folder)
 
@@ -101,7 +117,7 @@ class Training:
             with atomic_folder(folder.head) as draft:
                 shutil.copytree(last / "head", draft, dirs_exist_ok=True)
         summary = read_record(folder.summary, "training")
-        choice = summary["rerank"] or {"rerank": "none", "reason": "No held-out classes tested re-ranking."}
+        choice = summary["rerank"] or {"rerank": "none", "reason": "Training did not test it on held-out classes."}
         if recipe.search.rerank != "auto":
             choice = {"rerank": recipe.search.rerank, "reason": "The recipe sets it."}
         if not folder.model.exists():
@@ -116,7 +132,7 @@ class Training:
         stages = {
             n: {"epochs": s.epochs, "drift": s.drift, "skipped_steps": s.skipped_steps} for n, s in states.items()
         }
-        choice = next((state.rerank for state in states.values() if state.rerank), None)
+        choice = next((state.rerank for state in reversed(states.values()) if state.rerank), None)
         write_record(folder.summary, "training", {"stages": stages, "rerank": choice})
         if unreadable := {name: reason for state in states.values() for name, reason in state.unreadable.items()}:
             write_skipped(folder.skipped, sorted(unreadable.items()))

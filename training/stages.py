@@ -1,5 +1,8 @@
 """What a stage starts from: the network that the last one left, and every class centre learnt so far."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
@@ -22,6 +25,14 @@ def seed_for(*parts: object) -> int:
     return int(fingerprint(*parts)[:15], 16)
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """New weights come from torch's global generator. Seed it for a while, and leave the caller's as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def earlier_stages(recipe: Recipe, name: str) -> list[str]:
     names = list(recipe.stages)
     return names[: names.index(name)]
@@ -39,8 +50,7 @@ def write_start(recipe: Recipe, folder: RunFolder) -> None:
     """Fetch the pretrained weights into the run folder, so that no worker needs the model hub."""
     if folder.start.exists():
         return
-    with torch.random.fork_rng(devices=[]), atomic_folder(folder.start) as draft:
-        torch.manual_seed(recipe.seed)
+    with seeded(recipe.seed), atomic_folder(folder.start) as draft:
         geometry = next(iter(recipe.stages.values())).geometry
         save_network(build_network(recipe.model, geometry, pretrained=recipe.model.pretrained), draft / "model")
         if (graft := fetch_graft_weights(recipe.model)) is not None:
@@ -53,8 +63,7 @@ def opening_network(recipe: Recipe, name: str, folder: RunFolder) -> Network:
     geometry, graft = recipe.stages[name].geometry, folder.start / _GRAFT
     if network.geometry == geometry:
         return network
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed_for(recipe.seed, name))
+    with seeded(seed_for(recipe.seed, name)):
         return reshape(network, geometry, load_file(graft) if graft.exists() else None)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from arcray.datasets.blocks import ImageBlocks, pixels_key
+from arcray.inference.embedder import batch_size
 from arcray.models import collectives
 from arcray.models.network import Network
 from arcray.models.precision import autocast_dtype
@@ -26,8 +27,9 @@ Vectors = NDArray[np.float32]
 class Validator:
     """All workers call each method together; only the first gets a result."""
 
-    def __init__(self, job: Job, worker: Worker, name: str, network: Network, batch_size: int) -> None:
-        self._job, self._worker, self._network, self._batch_size = job, worker, network, batch_size
+    def __init__(self, job: Job, worker: Worker, name: str, network: Network) -> None:
+        self._job, self._worker, self._network = job, worker, network
+        self._batch_size = batch_size(network.geometry, worker.device)
         self._holdout = job.corpus.holdout
         self.has_holdout = job.recipe.stages[name].holdout and len(self._holdout.rows) > 0
         self._cached = job.features[name].plain if name in job.features else None
@@ -45,8 +47,8 @@ class Validator:
     @torch.no_grad()
     def _vectors(
         self, table: pa.Table, rows: NDArray[np.int64], cached: View | None = None
-    ) -> tuple[Vectors, NDArray[np.bool_]]:
-        """Unit vectors of the readable rows, and which those are."""
+    ) -> tuple[Vectors, NDArray[np.int64]]:
+        """Unit vectors of the readable rows, and which those are. Empty on all workers but the first."""
         mine = np.array_split(rows, collectives.world_size())[collectives.rank()]
         found = [np.empty((0, self._network.dim), np.float32)]
         self._network.eval()
@@ -57,18 +59,18 @@ class Validator:
                 unit = unit.nan_to_num(0, 0, 0)  # a network's own failure is a miss; only unreadable files drop out
                 found.append(np.where((reasons[span] == "")[:, None], unit.cpu().numpy(), np.float32("nan")))
         self._network.train()
-        vectors = np.concatenate(collectives.gather_objects(np.concatenate(found)))
-        usable = np.isfinite(vectors).all(axis=1)
+        vectors = np.concatenate([found[0], *collectives.gather_to_first(np.concatenate(found))])
+        usable = np.flatnonzero(np.isfinite(vectors).all(axis=1))
         return vectors[usable], usable
 
-    def _labelled(self, rows: NDArray[np.int64]) -> tuple[Vectors, pa.Table, NDArray[np.bool_]]:
+    def _labelled(self, rows: NDArray[np.int64]) -> tuple[Vectors, pa.Table, NDArray[np.int64]]:
         vectors, usable = self._vectors(self._job.corpus.table, rows, self._cached)
         return vectors, self._job.corpus.table.select(["label", "domain"]).take(rows[usable]), usable
 
     def _benchmark_scores(self, benchmark: Benchmark) -> dict[str, float]:
         def embed(table: pa.Table) -> tuple[Vectors, pa.ChunkedArray]:
             vectors, usable = self._vectors(table, np.arange(len(table)))
-            return vectors, table["id"].filter(usable)
+            return vectors, table["id"].take(usable)
 
         gallery, gallery_ids = embed(benchmark.gallery)
         queries, query_ids = (gallery, gallery_ids) if benchmark.same_set else embed(benchmark.queries)

@@ -50,7 +50,9 @@ def test_global_batches_do_not_depend_on_the_layout(workers, worker_batch):
     one, many = plan_of([1] * 41), plan_of([1] * 41, workers=workers, worker_batch=worker_batch)
     for step in range(11):
         assert sorted(images(many, step, step + 1)) == sorted(images(one, step, step + 1))
-        assert len(images(many, step, step + 1)) == many.images_in_step(step)
+        assert len(images(many, step, step + 1)) == min(
+            many.layout.batch_size, 41 - step % many.steps_per_epoch * many.layout.batch_size
+        )
 
 
 def test_a_range_across_epochs_equals_its_steps_and_pads_with_varied_photos():

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 
-from arcray.core.errors import ArcrayError, UserError
+from arcray.core.errors import UserError
 from arcray.inference.embedder import feature_extractor, from_network, open_model, untrained
 from arcray.models.store import network_fingerprint, save_network
 from arcray.recipes.schema import Model
@@ -41,11 +41,10 @@ def test_a_batch_of_any_length():
         embedder.embed({224: batch[:, :200]})
 
 
-def test_broken_weights_give_no_vectors():
+def test_broken_weights_give_vectors_that_cannot_pass_for_good_ones():
     network = make()
     network.neck[0].bias.data[0] = torch.nan
-    with pytest.raises(ArcrayError, match="not finite"):
-        from_network(network).embed(arrays([32]))
+    assert np.isnan(from_network(network).embed(arrays([32]))).all()
 
 
 def test_opens_a_run_or_its_model(tmp_path):

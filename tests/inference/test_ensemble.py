@@ -83,7 +83,7 @@ def test_mapped_timm_name_needs_no_hub_afterwards(tmp_path, monkeypatch):
 
 def test_never_overwrites_other_files_or_its_members(tmp_path):
     model = stored(tmp_path / "a")
-    with pytest.raises(UserError, match="not a model"):
+    with pytest.raises(UserError, match="could not be made again"):
         write_ensemble([model], tmp_path)
     with pytest.raises(UserError, match="made from"):
         write_ensemble([model], model)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -53,6 +54,10 @@ def test_a_run_leaves_the_documented_folder(finished):
     assert logged == pytest.approx([epoch["validation/map@100"] for epoch in finished.training.stages["one"]["epochs"]])
 
 
+def test_training_gives_ctrl_c_back(finished):
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 def test_the_same_run_again_changes_nothing(finished, photos):
     before = snapshot(finished.training.out)
     assert arcray.run(tiny_recipe(*HEAD_FIRST), photos, out=finished.training.out) == finished
@@ -87,6 +92,8 @@ def test_every_image_is_embedded_once_or_listed(finished, photos, tmp_path):
     (images / "page.jpg").write_text("<html>")
     done = arcray.embed(finished.training.out, images, out=tmp_path / "vectors", workers=2)
     assert done.skipped["id"].to_pylist() == ["empty.jpg", "page.jpg"]
+    with pytest.raises(arcray.UserError, match="another set of images"):
+        arcray.embed(finished.training.out, photos / "test", out=tmp_path / "vectors")
     table = open_images(photos / "train")
     assert pq.read_table(tmp_path / "vectors")["id"].to_pylist() == table["id"].to_pylist()
     blocks = load_in_process(ImageBlocks(table["path"], np.arange(len(table)), (48,)))
@@ -98,6 +105,7 @@ def test_every_image_is_embedded_once_or_listed(finished, photos, tmp_path):
 def test_an_ensemble_recipe_runs_on_several_data_sets(finished, photos, tmp_path):
     (tmp_path / "member.yaml").write_text(tiny_recipe("seed=1", "stages.one.epochs=1").as_yaml())
     (tmp_path / "both.yaml").write_text(
+        "runtime: {precision: fp32}\n"
         f"members:\n  new: {{recipe: member.yaml}}\n  old: {{model: {finished.training.out}, weight: 2}}"
     )
     done = arcray.run(tmp_path / "both.yaml", [f"a={photos}", f"b={photos / 'train'}"], out=tmp_path / "run")

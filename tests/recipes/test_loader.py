@@ -43,6 +43,13 @@ def test_members_take_their_own_overrides():
     assert {stage.epochs for member in members.values() for stage in member.stages.values()} == {1}
 
 
+def test_members_take_the_ensembles_seed_and_runtime_and_nothing_is_ignored():
+    members = load_members(load_recipe("landmark-2021-small", ["seed=7", "runtime.compile=never"])).values()
+    assert {(member.seed, member.runtime.compile) for member in members} == {(7, "never")}
+    with pytest.raises(UserError, match="no 'loss' of its own"):
+        load_recipe("landmark-2021-small", ["loss.scale=3"])
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

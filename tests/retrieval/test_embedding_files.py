@@ -12,9 +12,9 @@ IDS = [f"photo{row}" for row in range(10)]
 VECTORS = np.random.default_rng(0).normal(size=(10, 4)).astype(np.float32)
 
 
-def writer(folder, model="model", inputs="inputs"):
+def writer(folder, model="model", inputs="inputs", replace=False):
     return EmbeddingsWriter(
-        folder, pa.table({"id": IDS, "label": list("ababababab")}), model=model, inputs=inputs, dim=4
+        folder, pa.table({"id": IDS, "label": list("ababababab")}), model=model, inputs=inputs, dim=4, replace=replace
     )
 
 
@@ -54,8 +54,10 @@ def test_a_finished_folder_is_left_alone_unless_its_fingerprints_change(tmp_path
     with writer(tmp_path) as again:
         assert len(again.pending) == 0
         again.finish()
+    with pytest.raises(UserError, match="holds embeddings from another"), writer(tmp_path, **change):
+        pass
     assert {file: file.stat().st_ino for file in tmp_path.glob("[!.]*")} == before
-    with writer(tmp_path, **change) as changed:
+    with writer(tmp_path, **change, replace=True) as changed:
         assert len(changed.pending) == 10
     assert [file.name for file in tmp_path.glob("[!.]*")] == ["_meta.json"]
     assert "replacing" in capsys.readouterr().err

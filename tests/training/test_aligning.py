@@ -6,7 +6,7 @@ import torch
 from arcray.core.errors import UserError
 from arcray.models.head_store import save_head
 from arcray.recipes.schema import Loss
-from arcray.training.aligning import train_alignment
+from arcray.training.aligning import train_alignment, with_centres
 
 
 def test_the_trained_map_sends_photos_to_their_class_centres(tmp_path):
@@ -18,4 +18,4 @@ def test_the_trained_map_sends_photos_to_their_class_centres(tmp_path):
     matrix, _ = train_alignment(vectors[:180], names.take(classes[:180]), tmp_path, loss, 16, seed=0)
     assert ((vectors[180:] @ matrix.T @ centres.T).argmax(1) == classes[180:]).all()
     with pytest.raises(UserError, match="names included"):
-        train_alignment(vectors[:1], pa.array(["shop/a"]), tmp_path, loss, 16, seed=0)
+        with_centres(pa.table({"label": ["shop/a"]}), tmp_path)

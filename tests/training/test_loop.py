@@ -88,6 +88,24 @@ def test_centres_carry_over_by_label_even_past_a_stage_without_them(photos, tmp_
     assert read_state(anew).drift["projection"] > 0
 
 
+def test_stages_that_have_not_begun_may_change_and_memory_settings_always(photos, tmp_path):
+    two = "stages.two={size: 32, epochs: 1}"
+    with pytest.raises(Interrupted):
+        train_stages(claimed(tiny_recipe(two), photos, tmp_path).job, stop_at=8)
+    claimed(tiny_recipe(two, "stages.two.lr=0.5", "stages.one.worker_batch=2"), photos, tmp_path)
+    with pytest.raises(UserError, match=r"stage 'one' had other settings.*delete checkpoints/one"):
+        claimed(tiny_recipe(two, "stages.one.lr=0.5"), photos, tmp_path)
+
+
+def test_training_stops_when_the_storage_goes_away(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("arcray.training.loop.MAX_UNREADABLE_SHARE", 2)  # as for a set far larger than the outage
+    job = claimed(tiny_recipe(), shutil.copytree(photos, tmp_path / "data"), tmp_path / "run").job
+    shutil.rmtree(tmp_path / "data")
+    with pytest.raises(ArcrayError, match="cannot be read"):
+        train_stages(job)
+    assert not job.folder.checkpoints("one")
+
+
 def test_a_last_stage_takes_in_the_validation_classes_after_the_choice(photos, tmp_path):
     training = trained(photos, tmp_path, "stages.all={size: 48, epochs: 1, holdout: false}")
     result = training.finish()
@@ -122,6 +140,10 @@ def test_a_folder_never_serves_other_settings_or_photos(photos, tmp_path):
     assert claimed(tiny_recipe("search.k=5", "runtime.compile=never"), data, tmp_path / "run").unfinished == []
     with pytest.raises(UserError, match="other settings"):
         claimed(tiny_recipe("loss.scale=20"), data, tmp_path / "run")
+    next(data.glob("train/*/*")).touch()
+    with pytest.raises(UserError, match="photos_moved"):
+        claimed(tiny_recipe(), data, tmp_path / "run")
+    assert claimed(tiny_recipe("runtime.photos_moved=true"), data, tmp_path / "run").unfinished == []
     next(data.glob("train/*/*")).unlink()
     with pytest.raises(UserError, match="other training photos"):
         claimed(tiny_recipe(), data, tmp_path / "run")
