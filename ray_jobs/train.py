@@ -62,7 +62,7 @@ def complete(training: Training | EnsembleTraining, compute: Compute) -> TrainRe
 
 def _train_network(training: Training, cluster: Cluster) -> None:
     job, where = training.job, "GPU" if cluster.on_gpu else "CPU"
-    say(f"Training {job.folder.path.name} with {cluster.place().count} {where} worker(s). {training.overview}")
+    say(f"Training {job.folder.path.name} on {cluster.place().count} {where} worker(s). {training.overview}")
     while stages := training.unfinished:
         # One start of the workers serves all stages, up to the next whose features must be extracted first.
         cached = [name for name in stages if job.recipe.stages[name].cached_views]

@@ -1,6 +1,7 @@
 """Runs stages on Ray Train's workers, and relays the first worker's events to the driver."""
 
 import math
+import pickle
 import signal
 import tempfile
 import threading
@@ -59,25 +60,26 @@ def _work(config: dict[str, Any]) -> None:
 
     def report(event: Event) -> None:
         if collectives.rank() == 0:
-            events.put_nowait(event)
+            events.put_nowait(pickle.dumps(event))
 
     try:
         for name in config["stages"]:
             StageLoop(job, Worker(device, partial(stream, consumers=placement.count), report), name).run()
     except Exception as error:
         if isinstance(ours := explained(error), ArcrayError):
-            events.put(ours)
+            events.put(pickle.dumps(ours))
         raise
 
 
 @contextmanager
 def _relaying(job: Job, failures: list[ArcrayError]) -> Iterator[Queue]:
+    """Events travel as bytes, or the queue's own process would import torch to read them."""
     events = Queue(actor_options={"num_cpus": 0})
 
     def relay() -> None:
         with closing(Monitor(job.folder)) as monitor:
-            while (event := events.get()) is not None:
-                if isinstance(event, ArcrayError):
+            while (message := events.get()) is not None:
+                if isinstance(event := pickle.loads(message), ArcrayError):
                     failures.append(event)
                 else:
                     monitor.show(event)

@@ -64,7 +64,7 @@ class EnsembleTraining:
         rerank, reason = str(recipe.search.rerank), "The recipe sets it."
         if rerank == "auto":
             rerank = agreed_rerank(models)
-            reason = "An ensemble re-ranks only if validation chose that for every member."
+            reason = "An ensemble re-ranks only in a way that all its members do."
         weights = [member.weight for member in recipe.members.values()]
         made_of = {"members": fingerprint(records, weights, recipe.combine, rerank)}
         if not (

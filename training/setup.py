@@ -88,10 +88,9 @@ class Training:
     def overview(self) -> str:
         table, holdout = self.job.corpus.table, self.job.corpus.holdout
         unseen = table["label"].take(holdout.rows[holdout.unseen]).unique()
-        return (
-            f"{len(table):,} photos of {len(table['label'].unique()):,} classes; validation holds out "
-            f"{len(holdout.rows):,} photos, with {len(unseen):,} whole classes."
-        )
+        held = f"validation holds out {len(holdout.rows):,} photos, with {len(unseen):,} whole classes"
+        held = held if len(holdout.rows) else "none are held out for validation"
+        return f"{len(table):,} photos of {len(self.job.corpus.labels):,} classes; {held}."
 
     def check_workers(self, workers: int) -> None:
         check_layouts(self.shapes, workers)
