@@ -1,11 +1,13 @@
 """Ray Data as the CPU feed. It maps block numbers to pixels, so the order is the plan's and shuffling is free."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import ray
 import ray.data
 from ray.data import ExecutionResources
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks
 
@@ -13,6 +15,17 @@ from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks
 _STORE_SHARE = 0.4
 # Ray Data plans every task before it runs one, and a long stage has a million blocks.
 _BLOCKS_AT_ONCE = 4096
+_SCHEDULING_SECONDS = 0.04
+
+
+class _Pace(ExecutionCallback):
+    """While the feed is ahead, Ray Data's scheduler loops without waiting: it takes a core, and the trainer's GIL."""
+
+    _last = 0.0
+
+    def on_execution_step(self, executor: object) -> None:
+        time.sleep(max(0.0, self._last + _SCHEDULING_SECONDS - time.monotonic()))
+        self._last = time.monotonic()
 
 
 def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]", first: int) -> Block:
@@ -40,6 +53,7 @@ def _configure(context: ray.data.DataContext, consumers: int) -> None:
     context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = None  # blocks are sized already, and splitting one would split a step
     context.execution_options.preserve_order = True
+    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _Pace]
     resources = ray.cluster_resources()
     ahead = (2 * resources["CPU"] / consumers + 4) * BLOCK_BYTES
     store = min(ahead, _STORE_SHARE * resources["object_store_memory"] / consumers)

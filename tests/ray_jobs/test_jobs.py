@@ -3,6 +3,8 @@
 import json
 import shutil
 import signal
+import time
+from contextlib import closing
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,7 +16,7 @@ import arcray
 from arcray.datasets.blocks import ImageBlocks, load_in_process
 from arcray.datasets.sources import open_images
 from arcray.inference.embedder import open_model
-from arcray.ray_jobs.feed import stream
+from arcray.ray_jobs import feed
 from arcray.retrieval.embeddings import open_embeddings
 from tests.tiny import claimed, learnt, tiny_recipe, train_stages
 
@@ -82,8 +84,23 @@ def test_the_feed_keeps_the_order_of_its_blocks(photos):
     table = open_images(photos)
     blocks = ImageBlocks(table["path"], np.arange(len(table))[::-1], (32, 48))
     assert len(blocks) > 2
-    for ours, expected in zip(stream(blocks), load_in_process(blocks), strict=True):
+    for ours, expected in zip(feed.stream(blocks), load_in_process(blocks), strict=True):
         assert all(np.array_equal(ours[key], expected[key]) for key in expected)
+
+
+def test_a_feed_that_is_far_ahead_idles_and_leaves_room_for_validation(photos, monkeypatch):
+    monkeypatch.setattr("arcray.ray_jobs.feed.BLOCK_BYTES", 2**20)
+    monkeypatch.setattr("arcray.datasets.blocks.BLOCK_BYTES", 2**20)
+    turns, step = [], feed._Pace.on_execution_step
+    monkeypatch.setattr(feed._Pace, "on_execution_step", lambda *args: turns.append(step(*args)))
+    table = open_images(photos)
+    with closing(feed.stream(ImageBlocks(table["path"], np.arange(3000) % len(table), (64,)))) as training:
+        next(training)
+        started, before = time.monotonic(), len(turns)
+        time.sleep(3)
+        assert 0 < len(turns) - before <= (time.monotonic() - started) / feed._SCHEDULING_SECONDS + 2
+        assert sum(len(block["row"]) for block in feed.stream(ImageBlocks(table["path"], np.arange(70), (64,)))) == 70
+        assert len(next(training)["row"]) > 0
 
 
 def test_every_image_is_embedded_once_or_listed(finished, photos, tmp_path):
