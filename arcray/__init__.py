@@ -1,4 +1,4 @@
-"""Train and run instance-level image retrieval on Ray. Each command is the function of the same name."""
+"""Train and run instance-level image retrieval on Ray. The commands are these functions."""
 
 import importlib
 from pathlib import Path
@@ -23,7 +23,7 @@ _HOMES = {
     "recognize": "ray_jobs.recognize",
     "reduce": "ray_jobs.derive",
     "run": "ray_jobs.run",
-    "score": "retrieval.scoring",
+    "score": "scores",
     "search": "ray_jobs.search",
     "shipped_recipes": "recipes.loader",
     "train": "ray_jobs.train",
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from arcray.ray_jobs.train import train as train
     from arcray.recipes.loader import load_recipe as load_recipe
     from arcray.recipes.loader import shipped_recipes as shipped_recipes
-    from arcray.retrieval.scoring import score as score
+    from arcray.scores import score as score
     from arcray.training.forecast import plan as plan
 else:
 

@@ -134,12 +134,13 @@ def recognize(
 @app.command()
 def score(
     results: Annotated[str, Argument(metavar="RESULTS", help="What `search` or `recognize` wrote.")],
-    truth: Annotated[str, Argument(metavar="TRUTH", help="A solution file, or a run's truth.parquet.")],
+    truth: Annotated[str, Argument(metavar="TRUTH", help="A solution file or truth.parquet; or labelled queries.")],
+    gallery: Annotated[str | None, Option(metavar="IMAGES", help="The labelled gallery, to score by label.")] = None,
     metric: Annotated[list[str] | None, Option(help="map@K, recall@K, mp@5 or gap. Repeats.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score results against the truth."""
-    scores = arcray.score(results, truth, metric)
+    scores = arcray.score(results, truth, metric, gallery=gallery)
     if as_json:
         print(json.dumps(scores))
     else:
@@ -250,6 +251,7 @@ def export(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="arcray")
     except (ArcrayError, OSError) as error:

@@ -55,6 +55,13 @@ def test_score_prints_a_table_or_json(cli, tmp_path):
     assert "0.278" in cli("score", "results.csv", "truth.csv")[1]
 
 
+def test_score_by_the_labels_of_folders(cli, photos, tmp_path):
+    query, match = (min((photos / split).glob("*/*")).relative_to(photos / split) for split in ("test", "train"))
+    (tmp_path / "results.csv").write_text(f"id,images\n{query},{match}\n")
+    scores = json.loads(cli("score", "results.csv", photos / "test", "--gallery", photos / "train", "--json")[1])
+    assert (scores["recall@1"], scores["map@100"], scores["unanswered"]) == pytest.approx((1 / 27, 1 / 8 / 27, 26))
+
+
 def test_plan_counts_steps_and_times_them(cli, photos, tmp_path):
     (tmp_path / "tiny.yaml").write_text(tiny_recipe("validation={photos: 0, classes: 0}").as_yaml())
     (stage,) = arcray.plan("tiny.yaml", photos, workers=2)

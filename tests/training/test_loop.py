@@ -31,6 +31,18 @@ def test_several_workers_train_the_same_model_as_one(photos, tmp_path, alone, wo
     torch.testing.assert_close(learnt(job.folder.stage("one")), alone, atol=1e-5, rtol=0)
 
 
+def train_traced(job):
+    with torch.compiler.set_stance("default", force_backend="aot_eager"):  # inductor's C++ takes minutes
+        train_stages(job)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_the_compiled_step_trains_the_same_model(photos, tmp_path, alone):
+    job = claimed(tiny_recipe("runtime.compile=always", "stages.one.worker_batch=3"), photos, tmp_path).job
+    assert on_workers(2, train_traced, job) == [2, 2]  # the network and the head, each whole and traced once
+    torch.testing.assert_close(learnt(job.folder.stage("one")), alone, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("world", [1, 3])
 def test_a_checkpoint_from_two_workers_resumes_on_another_count(photos, tmp_path, alone, world):
     job = claimed(tiny_recipe(EVERY_STEP), photos, tmp_path).job

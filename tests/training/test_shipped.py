@@ -70,6 +70,14 @@ def test_universal(name):
     assert {s.network.dim for s in shapes} == {64}
 
 
+@pytest.mark.parametrize("backbone", ["vit_small_patch16_dinov3.lvd1689m", "vit_base_patch16_siglip_224.v2_webli"])
+def test_the_universal_stages_on_timm_vits(backbone):
+    sizes = [f"stages.{n}.size={size}" for n, size in enumerate([224] * 4 + [288] * 4 + [292] * 4)]
+    shapes = stage_shapes(load_recipe("universal-2022", [f"model.backbone=timm:{backbone}", *sizes]))
+    tokens = [input_to(shape.network.backbone.body.blocks[0], shape).shape[1] for shape in shapes[::4]]
+    assert [count - tokens[0] for count in tokens] == [0, 18**2 - 14**2, 24**2 - 14**2]
+
+
 @pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {*DOLG, *HYBRIDS, *PLAIN, *UNIVERSAL}))
 def test_the_others_build(name):
     recipe = load_recipe(name)
