@@ -1,7 +1,7 @@
 """`arcray embed`: images to a folder of embeddings."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pyarrow as pa
@@ -60,8 +60,11 @@ def embed_sets(
             for table, writer in zip(sets.values(), writers, strict=True)
         ]
         if any(map(len, sources)):
-            with session(compute, writers[0].folder / "_ray.log") as cluster:
-                for done in infer(embedder, sources, cluster, title, precision):
+            with (
+                session(compute, writers[0].folder / "_ray.log") as cluster,
+                closing(infer(embedder, sources, cluster, title, precision)) as results,
+            ):
+                for done in results:
                     writers[done.source].add(done.rows, done.vectors, done.reasons)
         finished = {writer.folder: writer.finish() for writer in writers}
     for folder, embeddings in finished.items():

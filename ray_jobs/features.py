@@ -1,6 +1,7 @@
 """Fills the feature cache for a stage whose backbone is frozen."""
 
 import os
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
@@ -43,12 +44,12 @@ def stage_features(job: Job, name: str, images: str, cluster: Cluster) -> StageF
     if missing := [(view, blocks) for view, blocks in views if not view.is_current(blocks)]:
         sources = [blocks for _, blocks in missing]
         make_room(common[0], 4 * extractor.dim * sum(len(blocks.rows) for blocks in sources))
-        results = infer(extractor, sources, cluster, f"Features for {name}", recipe.runtime.precision)
-        # Each view is published as soon as it is whole, so an interrupted job loses one at most.
-        for source, parts in groupby(results, lambda done: done.source):
-            with writing_view(missing[source][0], sources[source].rows, extractor.dim) as writer:
-                for done in parts:
-                    writer.add(done.rows, done.vectors, done.reasons)
+        with closing(infer(extractor, sources, cluster, f"Features for {name}", recipe.runtime.precision)) as results:
+            # Each view is published as soon as it is whole, so an interrupted job loses one at most.
+            for source, parts in groupby(results, lambda done: done.source):
+                with writing_view(missing[source][0], sources[source].rows, extractor.dim) as writer:
+                    for done in parts:
+                        writer.add(done.rows, done.vectors, done.reasons)
     else:
         say(f"Stage {name} reuses the features in {common[0]}.")
     return StageFeatures(augmented, plain)

@@ -1,5 +1,6 @@
 """Ray Data as the CPU feed. It maps block numbers to pixels, so the order is the plan's and shuffling is free."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -15,17 +16,20 @@ from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks
 _STORE_SHARE = 0.4
 # Ray Data plans every task before it runs one, and a long stage has a million blocks.
 _BLOCKS_AT_ONCE = 4096
-_SCHEDULING_SECONDS = 0.04
+_SCHEDULING_SECONDS, _QUICK_TURNS = 0.04, 8
+_WIND_DOWN_SECONDS = 3.0
 
 
 class _Pace(ExecutionCallback):
     """While the feed is ahead, Ray Data's scheduler loops without waiting: it takes a core, and the trainer's GIL."""
 
-    _last = 0.0
+    _due = 0.0
 
     def on_execution_step(self, executor: object) -> None:
-        time.sleep(max(0.0, self._last + _SCHEDULING_SECONDS - time.monotonic()))
-        self._last = time.monotonic()
+        # Slow turns earn a few quick ones, so that a finished task is still replaced at once.
+        now = time.monotonic()
+        self._due = max(self._due + _SCHEDULING_SECONDS, now - _QUICK_TURNS * _SCHEDULING_SECONDS)
+        time.sleep(max(0.0, self._due - now))
 
 
 def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]", first: int) -> Block:
@@ -60,7 +64,19 @@ def _configure(context: ray.data.DataContext, consumers: int) -> None:
     context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=store)
 
 
-def stream(blocks: Blocks, *, consumers: int = 1) -> Iterator[Block]:
+def blocks_of(dataset: ray.data.Dataset) -> Iterator[Block]:
     """Whole blocks, as views of the object store."""
-    for dataset in decoded([blocks], consumers=consumers):
+    before = set(threading.enumerate())
+    try:
         yield from dataset.iter_batches(batch_size=None, prefetch_batches=1)
+    except BaseException:
+        # Left early. A prefetching thread that outlives Ray would take this process down with it.
+        deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        for thread in set(threading.enumerate()) - before - {threading.current_thread()}:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        raise
+
+
+def stream(blocks: Blocks, *, consumers: int = 1) -> Iterator[Block]:
+    for dataset in decoded([blocks], consumers=consumers):
+        yield from blocks_of(dataset)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from arcray.core.progress import bar
 from arcray.datasets.blocks import Block, ImageBlocks, pixels_key
 from arcray.inference.embedder import Embedder
 from arcray.models.precision import Precision
-from arcray.ray_jobs.feed import decoded
+from arcray.ray_jobs.feed import blocks_of, decoded
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,16 @@ def _batches(
                 max_restarts=0 if cluster.private else -1,
                 runtime_env={"env_vars": KEEP_HEAP_ENV},
             )
-        yield from vectors.iter_batches(batch_size=None)
+        yield from blocks_of(vectors)
 
 
 def infer(
     embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, title: str, precision: Precision = "auto"
-) -> Iterator[Inferred]:
-    """Every row of every source exactly once and in order, as one job: starting the actors is the fixed cost."""
+) -> Generator[Inferred, None, None]:
+    """Every row of every source exactly once and in order, as one job: starting the actors is the fixed cost.
+
+    Close the result before Ray ends.
+    """
     with bar(title, sum(len(source.rows) for source in sources)) as progress:
         try:
             for block in _batches(embedder, sources, cluster, precision):

@@ -98,7 +98,9 @@ def test_a_feed_that_is_far_ahead_idles_and_leaves_room_for_validation(photos, m
         next(training)
         started, before = time.monotonic(), len(turns)
         time.sleep(3)
-        assert 0 < len(turns) - before <= (time.monotonic() - started) / feed._SCHEDULING_SECONDS + 2
+        assert (
+            0 < len(turns) - before <= (time.monotonic() - started) / feed._SCHEDULING_SECONDS + feed._QUICK_TURNS + 2
+        )
         assert sum(len(block["row"]) for block in feed.stream(ImageBlocks(table["path"], np.arange(70), (64,)))) == 70
         assert len(next(training)["row"]) > 0
 
