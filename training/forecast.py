@@ -10,6 +10,7 @@ import torch
 
 from arcray.core.compute import Compute, Device
 from arcray.core.errors import UserError
+from arcray.core.progress import say
 from arcray.core.storage import PathLike
 from arcray.core.timing import seconds_per_call
 from arcray.datasets.corpus import Corpus, build_corpus
@@ -110,6 +111,7 @@ def _seconds_per_image(
     recipe: Recipe, shape: StageShape, classes: int, batch: int, device: torch.device
 ) -> tuple[float, float]:
     """Of the real step with random weights, and of extracting features if the stage caches them."""
+    say(f"Timing stage {shape.name} at {shape.stage.size} px, {batch} images at a time.")
     stage, memory = shape.stage, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type == "cpu" and batch * shape.activation_bytes > memory / 2:
         stage = stage.model_copy(update={"activation_checkpointing": True})  # this machine could not train it otherwise
