@@ -21,7 +21,7 @@ from arcray.recipes.schema import Augment
 from benchmarks import baseline
 
 _FILES, _ROWS, _BATCH = 64, 200_000, 32
-_WARM_SECONDS, _SECONDS = 4.0, 12.0
+_WARM_SECONDS, _SECONDS = 10.0, 10.0  # the first pass over shared memory is slow, on both sides
 
 
 def _write_photos(folder: Path) -> list[str]:

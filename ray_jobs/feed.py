@@ -18,6 +18,8 @@ _STORE_SHARE = 0.4
 _BLOCKS_AT_ONCE = 4096
 _SCHEDULING_SECONDS, _QUICK_TURNS = 0.04, 8
 _WIND_DOWN_SECONDS = 3.0
+# Ray Data takes about as long to replace a finished task as one runs, so two share each core.
+_TASK_CPUS = 0.5
 
 
 class _Pace(ExecutionCallback):
@@ -32,9 +34,9 @@ class _Pace(ExecutionCallback):
         time.sleep(max(0.0, self._due - now))
 
 
-def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]", first: int) -> Block:
+def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]") -> Block:
     """Only a reference travels with the task; the manifest is read in place from the object store."""
-    (index,) = (first + numbers["id"]).tolist()
+    (index,) = numbers["item"].tolist()
     for number, source in enumerate(ray.get(sources)):
         if index < len(source):
             block = source.load(index)
@@ -47,10 +49,10 @@ def decoded(sources: Sequence[Blocks], *, consumers: int = 1) -> Iterator[ray.da
     """The sources' blocks in order, with a `source` column. `consumers` such feeds share the cluster."""
     total, shared = sum(map(len, sources)), ray.put(sources)
     for first in range(0, total, _BLOCKS_AT_ONCE):
-        count = min(_BLOCKS_AT_ONCE, total - first)
-        dataset = ray.data.range(count, override_num_blocks=count)
+        numbers = range(total)[first : first + _BLOCKS_AT_ONCE]
+        dataset = ray.data.from_items(list(numbers), override_num_blocks=len(numbers))
         _configure(dataset.context, consumers)
-        yield dataset.map_batches(_load, batch_size=None, fn_kwargs={"sources": shared, "first": first})  # type: ignore[arg-type]
+        yield dataset.map_batches(_load, batch_size=None, num_cpus=_TASK_CPUS, fn_kwargs={"sources": shared})  # type: ignore[arg-type]
 
 
 def _configure(context: ray.data.DataContext, consumers: int) -> None:
@@ -59,7 +61,7 @@ def _configure(context: ray.data.DataContext, consumers: int) -> None:
     context.execution_options.preserve_order = True
     context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _Pace]
     resources = ray.cluster_resources()
-    ahead = (2 * resources["CPU"] / consumers + 4) * BLOCK_BYTES
+    ahead = (2 * resources["CPU"] / _TASK_CPUS / consumers + 2) * BLOCK_BYTES
     store = min(ahead, _STORE_SHARE * resources["object_store_memory"] / consumers)
     context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=store)
 

@@ -116,10 +116,11 @@ def _assign(node: Any, keys: list[str], value: Any, above: tuple[str, ...]) -> N
     key, rest = keys[0], keys[1:]
     chosen = [key]
     if len(above) == 1 and above[0] in _NAMED and key not in node:
-        if key == "*" and node:
-            chosen = list(node)
-        elif key.isdecimal() and int(key) < len(node):
-            chosen = [list(node)[int(key)]]
+        present = [name for name, item in node.items() if item is not None]
+        if key == "*" and present:
+            chosen = present
+        elif key.isdecimal() and int(key) < len(present):
+            chosen = [present[int(key)]]
         elif rest or value is None:
             raise UserError(f"--set: the recipe has no {above[0]}.{key}. {suggest(key, map(str, node))}")
     for name in chosen:

@@ -22,7 +22,17 @@ def test_a_resolved_recipe_loads_back_the_same(name, tmp_path):
 def test_bases_then_stage_defaults_then_overrides(tmp_path):
     written(tmp_path, "stage_defaults: {lr: 3e-4}\nstages: {a: {data: {x: 2}}, b: {lr: 1}, c: {}}", "parent.yaml")
     child = written(tmp_path, "base: parent.yaml\nmodel: {weights: w.pt}\nstages: {a: {data: y}, c: null, d: {}}")
-    recipe = load_recipe(child, ["stages.*.epochs=2", "stages.1.size=64", "stages.d.lr=1e-2", "loss.min_margin=null"])
+    recipe = load_recipe(
+        child,
+        [
+            "stages.e={}",
+            "stages.e=null",
+            "stages.*.epochs=2",
+            "stages.1.size=64",
+            "stages.d.lr=1e-2",
+            "loss.min_margin=null",
+        ],
+    )
     found = {name: (stage.lr, stage.epochs, stage.size) for name, stage in recipe.stages.items()}
     assert found == {"a": (3e-4, 2, 224), "b": (1, 2, 64), "d": (1e-2, 2, 224)}
     assert (recipe.stages["a"].data, recipe.loss.min_margin) == ({"y": 1}, None)
