@@ -51,7 +51,7 @@ class Photos(Dataset[Tensor]):
 
 
 def loader(paths: Sequence[str], size: int, batch: int, workers: int) -> DataLoader[Tensor]:
-    return DataLoader(Photos(paths, size), batch, shuffle=True, num_workers=workers)
+    return DataLoader(Photos(paths, size), batch, shuffle=True, num_workers=workers, multiprocessing_context="fork")
 
 
 def gem(maps: Tensor, p: Tensor) -> Tensor:
