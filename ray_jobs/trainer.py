@@ -96,13 +96,11 @@ def _relaying(job: Job, failures: list[ArcrayError]) -> Iterator[Queue]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ray Train answers Ctrl-C by exiting with 0, from a handler that it never removes."""
+    """Ray Train answers Ctrl-C by exiting, from a handler that it never removes."""
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield
-    except SystemExit as stop:
-        if stop.code:
-            raise
+    except SystemExit:
         raise KeyboardInterrupt from None
     finally:
         if threading.current_thread() is threading.main_thread():
