@@ -113,8 +113,8 @@ def _require_one_space(models: Sequence[str | Path], members: Sequence[Descripto
     for model, member in zip(models, members, strict=True):
         if not member.spaces & spaces or member.dim != members[0].dim:
             raise UserError(
-                f"{model} and {models[0]} do not share one frozen projection, so the mean of their embeddings would be "
-                "worse than either. Align one to the other first, or combine them with concat."
+                f"{model} and {models[0]} do not share one frozen projection, so the mean of their embeddings would "
+                "not beat the better one. Align one to the other first, or combine them with concat."
             )
 
 
