@@ -82,11 +82,11 @@ def _is_derived(folder: Path) -> bool:
 
 
 def _require_replaceable(out: Path, models: Sequence[str | Path]) -> None:
-    if out.exists() and (out.is_file() or any(out.iterdir())) and not _is_derived(out):
-        raise UserError(f"{out} already holds something that could not be made again. Choose a new or empty folder.")
     for model in models:
         if not is_backbone_name(model) and locate(out).resolve().is_relative_to(model_folder(model).resolve()):
             raise UserError(f"{out} would overwrite part of {model}, which it is made from. Choose another folder.")
+    if out.exists() and (out.is_file() or any(out.iterdir())) and not _is_derived(out):
+        raise UserError(f"{out} already holds something that could not be made again. Choose a new or empty folder.")
 
 
 @contextmanager
