@@ -39,9 +39,10 @@ def accelerate_training(network: Network, *, kernels: bool) -> None:
     fused: set[nn.Module] = set()
     if kernels:
         from arcray.models.kernels.mbconv_training import fuse_for_training
+        from arcray.models.kernels.transformer import fuse_transformer
         from arcray.models.kernels.window_attention import fuse_window_attention
 
-        fused = fuse_for_training(network)
+        fused = fuse_for_training(network) | fuse_transformer(repeated_blocks(network.backbone))
         fuse_window_attention(network)
     for module in network.modules():
         if type(module) is DropPath and module.scale_by_keep:

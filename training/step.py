@@ -89,7 +89,7 @@ class TrainStep:
         self._graphs = compiled and small and capturable
         if compiled:
             torch.compiler.reset()  # or each stage would count against the limit on recompiling
-            accelerate_training(network, kernels=has_kernels(device))
+            accelerate_training(network, kernels=has_kernels(device) and dtype is not None)
             head.shard_terms = torch.compile(head.shard_terms, dynamic=False)  # type: ignore[method-assign]
         self.tallies = torch.zeros(3, device=device)
         """Since they were last zeroed: the sum of finite losses, steps skipped, and steps where this worker's own

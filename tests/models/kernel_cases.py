@@ -7,14 +7,18 @@ import copy
 
 import pytest
 import torch
+from timm.layers import QuickGELU
 from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedResidual, SqueezeExcite
 from timm.models.swin_transformer import SwinTransformerBlock
+from timm.models.vision_transformer import Block
 from torch import nn
 
+from arcray.models.backbone import repeated_blocks
 from arcray.models.kernels.mbconv_inference import fuse_for_inference
 from arcray.models.kernels.mbconv_training import fuse_for_training
+from arcray.models.kernels.transformer import fuse_transformer
 from arcray.models.kernels.window_attention import fuse_window_attention
-from tests.models.tiny import B0, SWIN, make, pixels
+from tests.models.tiny import B0, CLIP, SWIN, VIT, make, pixels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Kernel, stride, padding, expansion, channels in and out, height and width.
@@ -143,3 +147,35 @@ def test_window_attention_gives_the_same_gradients(side, window, shift):
     fuse_window_attention(fused)
     assert "_attn" in vars(fused)
     assert_same(trained(fused, x), trained(block, x), 5e-3)  # a GPU multiplies fp32 tiles in TF32
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "tokens", "settings"),
+    [
+        (160, 2, 65, {}),
+        (32, 2, 64, {"init_values": 0.5, "drop_path": 0.4}),
+        (48, 1, 19, {"act_layer": QuickGELU}),
+    ],
+)
+def test_a_transformer_block_gives_the_same_gradients(width, heads, tokens, settings):
+    torch.manual_seed(0)
+    block = unsettled(Block(width, heads, mlp_ratio=1.5, qkv_bias=True, **settings))
+    block.attn.qkv.weight.data *= 3  # or attention would be almost even
+    fused, x = copy.deepcopy(block), torch.randn(3, tokens, width, device=DEVICE)
+    assert fuse_transformer([fused]) == {fused}
+    assert_same(trained(fused, x), trained(block, x), 5e-3 if DEVICE == "cuda" else 1e-5)
+
+
+@pytest.mark.parametrize("backbone", [VIT, CLIP])
+def test_whole_vits_are_fused_and_their_frozen_blocks_stay_so(backbone):
+    network = unsettled(make(backbone, pooling="token", neck="linear"))
+    network.set_trainable(["backbone"], last_blocks=1)
+    fused, images = copy.deepcopy(network), pixels().to(DEVICE).float()
+    assert len(fuse_transformer(repeated_blocks(fused))) == len(repeated_blocks(fused)) > 0
+    assert_same(trained(fused, images), trained(network, images), 5e-3)
+    assert [p.grad is None for p in fused.parameters()] == [p.grad is None for p in network.parameters()]
+
+
+@pytest.mark.parametrize("odd", [{"qk_norm": True}, {"qkv_bias": False}, {"act_layer": nn.ReLU}, {"proj_drop": 0.1}])
+def test_other_transformer_blocks_are_left_alone(odd):
+    assert not fuse_transformer([Block(32, 2, **{"qkv_bias": True} | odd), Block(88, 1, qkv_bias=True)])
