@@ -6,6 +6,7 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,9 +17,10 @@ from arcray.core.compute import KEEP_HEAP_ENV
 from benchmarks.compute import DEVICE, Measured
 from benchmarks.rows import ON_CPU, ON_GPU, Row
 
-_MOST_MEMORY = 0.65
+_MOST_MEMORY, _LEAST_SUSTAINED = 0.65, 0.9
 
 
+@cache
 def measure(row: Row, *, ours: bool) -> Measured:
     """Each side gets a fresh process; ours with the allocator settings that arcray gives its workers."""
     spawn, in_worker = multiprocessing.get_context("spawn"), ours and row.group in ("step", "embed")
@@ -35,6 +37,8 @@ def lines(row: Row) -> Iterator[dict[str, Any]]:
         (", once under way", theirs.sustained, ours.sustained, None),
         (", GiB", theirs.gib, ours.gib if row.group == "step" else None, lean),
     ]
+    if row.bare and DEVICE.type == "cuda":  # on CPUs, decoding takes its share of the same cores
+        figures.append((", against our bare rate", measure(row.bare, ours=True).rate, ours.sustained, _LEAST_SUSTAINED))
     for kind, baseline, arcray, target in figures:
         if baseline and arcray:
             name = f"{row.group}: {row.work}{kind}"
@@ -61,7 +65,10 @@ def main() -> None:
         if row.group in (arguments.groups or groups) and arguments.only in row.work:
             for line in lines(row):
                 target = "" if line["target"] is None else f"{line['target']:g}x"
-                print("{name:<72}{baseline:>12,.1f}{arcray:>12,.1f}{ratio:>7.2f}x".format(**line) + f"{target:>8}")
+                print(
+                    "{name:<72}{baseline:>12,.1f}{arcray:>12,.1f}{ratio:>7.2f}x".format(**line) + f"{target:>8}",
+                    flush=True,
+                )
                 found.append(line)
             arguments.json.write_text(json.dumps({"machine": machine, "rows": found}, indent=2) + "\n")
 

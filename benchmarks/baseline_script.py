@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import StackDataset
+from torch.utils.data import StackDataset, Subset
 
 from arcray.recipes.loader import load_recipe
 from benchmarks import baseline
@@ -33,7 +33,10 @@ def main(job: str, recipe_file: str, table: str, out: str) -> None:
     photos = baseline.Photos(paths, stage.size, augment=job == "train")
     if job == "train":
         step = baseline.Trainer(recipe.model, stage, max(labels) + 1, device)
-        _each_batch(StackDataset(photos, labels), stage.batch_size, lambda loaded: step(*loaded), shuffle=True)
+        drawn = torch.randperm(len(paths))[: (stage.max_steps or len(paths)) * stage.batch_size].tolist()
+        _each_batch(
+            Subset(StackDataset(photos, labels), drawn), stage.batch_size, lambda loaded: step(*loaded), shuffle=True
+        )
         torch.save(step.state(), out)
     else:
         embed, parts = baseline.embed_step(recipe.model, stage, device), []

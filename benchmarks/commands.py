@@ -16,11 +16,11 @@ from benchmarks.feed import write_photos
 _PHOTOS_IN_A_CLASS = 2
 
 
-def command(job: str, config: Model, stage: Stage, photos: int, *, ours: bool) -> Measured:
-    """Images a second over the whole command, and once it is under way."""
+def command(job: str, config: Model, stage: Stage, photos: int, classes: int = 0, *, ours: bool) -> Measured:
+    """Images a second over the whole command, and once it is under way. Training draws its photos from `classes`."""
     recipe = Recipe(
         model=config.model_copy(update={"pretrained": False}),
-        stages={"only": stage.model_copy(update={"epochs": 1})},
+        stages={"only": stage.model_copy(update={"epochs": 1, "max_steps": photos // stage.batch_size})},
         validation=Validation(photos=0.0, classes=0.0),
         runtime=Runtime(compile="always" if DEVICE.type == "cuda" else "auto"),  # as `auto` would in a real, long job
     )
@@ -28,7 +28,8 @@ def command(job: str, config: Model, stage: Stage, photos: int, *, ours: bool) -
         folder = Path(name)
         table, recipe_file, model, out = (folder / part for part in ("photos.csv", "recipe.yaml", "model", "out"))
         files = write_photos(folder)
-        rows = (f"{n},{files[n % len(files)]},{n // _PHOTOS_IN_A_CLASS},train\n" for n in range(photos))
+        listed = range(_PHOTOS_IN_A_CLASS * classes if classes else photos)
+        rows = (f"{n},{files[n % len(files)]},{n // _PHOTOS_IN_A_CLASS},train\n" for n in listed)
         table.write_text("id,path,label,split\n" + "".join(rows))
         recipe_file.write_text(recipe.as_yaml())
         words: list[object] = ["benchmarks.baseline_script", job, recipe_file, table, out]

@@ -21,6 +21,7 @@ from benchmarks import baseline
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _ON_GPU = DEVICE.type == "cuda"
+_COMPILED = _ON_GPU and can_compile(DEVICE)
 _SECONDS = 2.0 if _ON_GPU else 6.0
 _WARM_CALLS = 3 if _ON_GPU else 0
 
@@ -70,7 +71,7 @@ def step_work(config: Model, stage: Stage, classes: int, *, ours: bool) -> Calla
     with DEVICE:
         network = build_network(config, stage.geometry, pretrained=False)
     head = MarginHead(np.arange(1, classes + 1), network.dim, Loss(), batch_size=batch, seed=0, device=DEVICE)
-    tuned = TrainStep(network, head, stage, Runtime(), accumulation=1, compiled=_ON_GPU and can_compile(DEVICE))
+    tuned = TrainStep(network, head, stage, Runtime(), accumulation=1, compiled=_COMPILED)
     pixels = _pixels(batch, stage.size)
     return lambda: tuned(to_device(pixels, DEVICE), to_device(targets, DEVICE), 1.0)
 
@@ -87,7 +88,7 @@ def embed_work(config: Model, stage: Stage, *, ours: bool) -> tuple[int, Callabl
         return batch, lambda: plain(images)
     torch.backends.cudnn.benchmark = True
     embedder = from_network(build_network(config, stage.geometry, pretrained=False))
-    embedder.prepare(DEVICE, compiled=can_compile(DEVICE))
+    embedder.prepare(DEVICE, compiled=_COMPILED)
     if not _ON_GPU:
         pixels = {size: _pixels(batch, size)}
         return batch, lambda: embedder.embed(pixels)

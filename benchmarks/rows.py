@@ -1,6 +1,5 @@
 """What is timed on each kind of machine, and the ratio to the baseline that it should reach."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,7 +23,9 @@ class Row:
     group: str
     work: str
     target: float | None
-    measure: Callable[..., Measured | float]
+    measure: partial[Measured] | partial[float]
+    bare: "Row | None" = None
+    """A command's work without its files, feed and Ray."""
 
 
 def _step(name: str, config: Model, size: int, batch: int, classes: int, target: float) -> Row:
@@ -40,35 +41,39 @@ def _search(queries: int, gallery: int, dim: int, target: float) -> Row:
     return Row("search", f"{queries:,} x {gallery / 1e6:g} M, {dim}-d", target, partial(search, queries, gallery, dim))
 
 
-def _command(job: str, name: str, config: Model, size: int, photos: int) -> Row:
-    work = partial(command, job, config, Stage(size=size, batch_size=32), photos)
-    return Row("command", f"{job} {name}, {size} px, {photos:,} photos", None, work)
+def _command(bare: Row, photos: int) -> Row:
+    config, stage, *classes = bare.measure.args
+    job = "train" if classes else "embed"
+    work = partial(command, job, config, stage, photos, *classes)
+    return Row("command", f"{job} {bare.work.split(', batch')[0]}, {photos:,} photos", None, work, bare)
 
 
 _FEED = [Row("feed", f"{size} px", target, partial(feed, size)) for size, target in ((224, 6), (448, 3.5), (768, 5))]
+_B0_STEP, _B0_EMBED = _step("EfficientNet-B0", B0, 224, 32, 1000, 2.5), _embed("EfficientNet-B0", B0, 224, 3)
+_DOLG_STEP, _DOLG_EMBED = _step("DOLG-B5", DOLG, 448, 32, GLDV2_CLASSES, 2.5), _embed("DOLG-B5", DOLG, 768, 4)
 ON_CPU = [
     *_FEED,
-    _step("EfficientNet-B0", B0, 224, 32, 1000, 2.5),
+    _B0_STEP,
     _step("DINOv2-S", DINO, 224, 16, 1000, 1.8),
-    _embed("EfficientNet-B0", B0, 224, 3),
+    _B0_EMBED,
     _embed("DINOv2-S", DINO, 224, 1.5),
     _search(2048, 500_000, 512, 2),
-    _command("train", "EfficientNet-B0", B0, 224, 512),
-    _command("embed", "EfficientNet-B0", B0, 224, 2048),
+    _command(_B0_STEP, 512),
+    _command(_B0_EMBED, 2048),
     Row("command", "search 16,384 x 0.5 M, 512-d", 1.5, partial(search_command, 16_384, 500_000, 512)),
 ]
 ON_GPU = [
     *_FEED,
     _step("DOLG-B5", DOLG, 768, 10, GLDV2_CLASSES, 2.5),
-    _step("DOLG-B5", DOLG, 448, 32, GLDV2_CLASSES, 2.5),
+    _DOLG_STEP,
     _step("DOLG-B5", DOLG, 256, 64, GLDV2_CLASSES, 2.5),
     _step("Swin-B", SWIN, 224, 64, GLDV2_CLASSES, 2.5),
     _step("Swin-B on B5", HYBRID, 448, 20, GLDV2_CLASSES, 2.5),
     _step("ViT-H/14", VIT_H, 224, 32, GLDV2_CLASSES, 1.6),
-    _embed("DOLG-B5", DOLG, 768, 4),
+    _DOLG_EMBED,
     _search(16_384, 1_000_000, 512, 10),
     _search(16_384, 1_000_000, 64, 8),
     _search(16_384, 1_000_000, 4096, 10),
-    _command("train", "DOLG-B5", DOLG, 448, 9600),
-    _command("embed", "DOLG-B5", DOLG, 768, 20_000),
+    _command(_DOLG_STEP, 9600),
+    _command(_DOLG_EMBED, 20_000),
 ]

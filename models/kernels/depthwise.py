@@ -14,7 +14,7 @@ from torch import Tensor
 from arcray.models.kernels.activation import silu
 
 # Enough programs to fill any GPU. Each one ends by reducing K * K sums, so more of them only cost.
-_BACKWARD_PROGRAMS = 1024
+_BACKWARD_PROGRAMS = 528
 
 
 @dataclass(frozen=True)
@@ -137,8 +137,12 @@ def _forward_tiles(channels: int, window: Window, weight: Tensor) -> dict[str, i
 
 
 def _backward_tiles(channels: int, window: Window) -> dict[str, int]:
+    if window.stride == 2:
+        return {"RUN": 4, "BP": 16, "BC": 32}
+    if window.side == 5:
+        return {"RUN": 8, "BP": 4, "BC": 32, "num_warps": 2}
     group = _channel_group(channels)
-    return {"RUN": 8, "BP": (512 if window.side == 3 else 256) // group, "BC": group}
+    return {"RUN": 8, "BP": 256 // group, "BC": group}
 
 
 def depthwise(x: Tensor, weight: Tensor, window: Window, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -166,7 +170,7 @@ def depthwise_gradients(
     tiles = _backward_tiles(channels, window)
     groups = triton.cdiv(channels, tiles["BC"])
     parts = triton.cdiv(images * height * triton.cdiv(width, tiles["RUN"]), tiles["BP"])
-    parts = min(parts, triton.cdiv(_BACKWARD_PROGRAMS, groups))
+    parts = min(parts, max(1, _BACKWARD_PROGRAMS // groups))
     dx, dw = torch.empty_like(x), weight.new_empty(parts, *weight.shape)
     _backward[groups, parts](
         dy, x, norm, weight, dx, dw, images, height, width, *window.output, *window.before, channels, window.side,

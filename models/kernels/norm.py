@@ -13,8 +13,6 @@ from torch import Tensor, nn
 
 from arcray.models.kernels.activation import silu, silu_slope
 
-_PROGRAMS = 4096
-_TILE = 2048
 _RUNTIME = ["PIXELS", "SPAN", "EIGHTHS"]
 
 
@@ -135,13 +133,16 @@ def _settle(
 
 
 class _Pass:
-    """How a map is shared among programs."""
+    """How a map is shared among about so many programs, which take `tile` values at a time.
 
-    def __init__(self, x: Tensor) -> None:
+    The counts come from timing EfficientNet-B5 on an H200. Each sum that a program must reduce favours fewer of them.
+    """
+
+    def __init__(self, x: Tensor, programs: int, tile: int) -> None:
         images, height, width, channels = x.shape
         group = 32 if channels <= 32 or channels == 144 else 64
-        groups, step = triton.cdiv(channels, group), _TILE // group
-        span = step * triton.cdiv(triton.cdiv(height * width, step), triton.cdiv(_PROGRAMS, images * groups))
+        groups, step = triton.cdiv(channels, group), tile // group
+        span = step * triton.cdiv(triton.cdiv(height * width, step), triton.cdiv(programs, images * groups))
         self._x, self._grid = x, (groups, triton.cdiv(height * width, span), images)
         self._sizes = height * width, span, channels // 8, step, group
 
@@ -154,7 +155,7 @@ class _Pass:
 
 def moments(x: Tensor, norm: Tensor | None = None) -> Tensor:
     """(N, parts, 2, C): sums of the values and of their squares. With `norm`, the values are SiLU(norm(x))."""
-    each = _Pass(x)
+    each = _Pass(x, 1024, 4096)
     sums = each.sums(2)
     each.run(_forward, x, norm, None, None, None, sums, norm is not None)
     return sums
@@ -175,7 +176,7 @@ def settle(layer: nn.BatchNorm2d, x: Tensor, sums: Tensor | None = None) -> Tens
 def normalise(x: Tensor, norm: Tensor, *, act: bool, gate: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
     """act(norm(x)) * gate + skip, where `gate` is (N, C)."""
     y = torch.empty_like(x)
-    _Pass(x).run(_forward, x, norm, gate, skip, y, None, act)
+    _Pass(x, 4096, 4096).run(_forward, x, norm, gate, skip, y, None, act)
     return y
 
 
@@ -185,7 +186,7 @@ def gradient_sums(dy: Tensor, x: Tensor, norm: Tensor, *, act: bool, gated: bool
     `gated` adds the same two for dy = 1, and then the gradient of a gate. One pass so gives all that squeeze-excite
     needs, although the gradient that reaches the layer depends on the gate's own.
     """
-    each = _Pass(x)
+    each = _Pass(x, 512 if gated else 2048, 1024)
     sums = each.sums(5 if gated else 2)
     each.run(_gradient_sums, dy, x, norm, sums, act, gated)
     return sums
@@ -196,5 +197,5 @@ def input_gradient(
 ) -> Tensor:
     """`totals` (2, C) are the gradients of bias and weight. With `excited`, `dy` stands for dy * first + second."""
     dx, share = torch.empty_like(x), x.shape[3] / x.numel() if training else 0.0
-    _Pass(x).run(_backward, dy, x, norm, totals, *(excited or (None, None)), dx, share, act)
+    _Pass(x, 4096, 1024).run(_backward, dy, x, norm, totals, *(excited or (None, None)), dx, share, act)
     return dx
