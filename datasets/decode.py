@@ -2,8 +2,9 @@
 
 import io
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
@@ -26,6 +27,7 @@ MAX_JPEG_PIXELS = 400_000_000  # a JPEG is reduced as it is decoded, and phones 
 
 _LARGEST_KEPT_BYTES = 31 * 2**20
 _JPEG_START = b"\xff\xd8\xff"
+_EARLY_END, _FILLER = re.compile("premature end of data segment|marker 0xd9 instead of RST"), 128
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # Naming the formats keeps out those that Pillow hands to other programs, such as EPS.
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -193,19 +195,24 @@ def _decode(data: bytes, box: Box | None, least: int, fast: bool) -> _Stored:
 
 
 def _decode_jpeg(data: bytes, image: Image.Image, factor: int, fast: bool) -> Pixels:
-    width, height = (math.ceil(side / factor) for side in image.size)
+    (width, height), fault = (math.ceil(side / factor) for side in image.size), ""
     if image.mode != "CMYK":
         # Any irregularity goes to Pillow, which tells harmless padding from a file cut short.
-        with suppress(ValueError):
+        try:
             pixels: Pixels = simplejpeg.decode_jpeg(
                 data, fastdct=fast, fastupsample=fast, min_width=width, min_height=height, strict=True
             )
             if pixels.shape[:2] == (height, width):
                 return pixels
-    if image.width * image.height <= MAX_PIXELS:
-        return _to_rgb(image, factor)
+        except ValueError as error:
+            fault = str(error)
     image.draft(None, (image.width // factor, image.height // factor))
-    return _to_rgb(image, 1)
+    pixels = _to_rgb(image, 1)
+    # Where an end marker follows the cut, libjpeg only warns, and fills in with grey or leaves the picture blurred.
+    # It gives the same warning for cameras that drop the last few bits, which spoils a corner and no whole row.
+    if _EARLY_END.search(fault) and (image.info.get("progressive") or (pixels[-1] == _FILLER).all()):
+        raise BadImage("truncated")
+    return pixels
 
 
 def _to_rgb(image: Image.Image, factor: int) -> Pixels:
@@ -218,7 +225,7 @@ def _to_rgb(image: Image.Image, factor: int) -> Pixels:
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         image = Image.fromarray(grey)
-    if image.has_transparency_data:
+    if image.has_transparency_data and (image.mode != "RGBA" or np.asarray(image.getchannel("A")).min() < 255):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")
     return np.asarray(image.reduce(factor) if factor > 1 else image)

@@ -82,6 +82,7 @@ def test_exif_orientation(tmp_path, suffix, orientation):
         ("P", (10, 200, 30), "a.gif", {}, (10, 200, 30)),
         ("P", (10, 200, 30), "a.png", {"transparency": 0}, (255, 255, 255)),
         ("RGBA", (0, 0, 255, 128), "a.png", {}, (127, 127, 255)),
+        ("RGBA", (0, 0, 255, 255), "a.png", {}, (0, 0, 255)),
         ("LA", (0, 0), "a.png", {}, (255, 255, 255)),
         ("I;16", 100 * 257, "a.png", {}, (100, 100, 100)),
         ("F", 0.2, "a.tif", {}, (51, 51, 51)),
@@ -144,6 +145,32 @@ def test_bad_files_get_a_reason_and_spare_their_neighbours(tmp_path):
         *("over the limit of 1,073,741,824 bytes", None, None),
     ]
     np.testing.assert_allclose(batches[50][-2:], [torch_resize(Image.open(good), 50)] * 2, atol=1.01)
+
+
+@pytest.mark.parametrize("least", [20, 999])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_an_end_marker_does_not_hide_a_cut(options, least):
+    jpeg = encoded(picture(0, (200, 200), detail=50), **options)
+    cuts = [len(jpeg) // 3, len(jpeg) * 4 // 5, jpeg.rfind(b"\xff\xd4")]
+    for cut in cuts if "restart_marker_rows" in options else cuts[:2]:
+        with pytest.raises(BadImage, match="truncated"):
+            decode(jpeg[:cut] + b"\xff\xd9", least=least)
+
+
+@pytest.mark.parametrize("least", [20, 999])
+def test_the_quirks_of_cameras_are_accepted(least):
+    image = picture(0, (203, 201), detail=50)
+    jpeg, framed = encoded(image), encoded(ImageOps.expand(image, 40, (128, 128, 128)))
+    scan = jpeg.index(b"\xff\xda")
+    quirks = [
+        (jpeg, jpeg[:-4] + jpeg[-2:]),
+        (jpeg, jpeg[: scan + 12] + b"\0" + jpeg[scan + 13 :]),  # a wrong range of frequencies, as in phones' panoramas
+        (jpeg, jpeg + b"a motion photo's video"),
+        (framed, framed[:-2] + bytes(64) + framed[-2:]),
+    ]
+    for sound, quirky in quirks:
+        found, wanted = (decode(data, least=least, fast=False).astype(float) for data in (quirky, sound))
+        assert np.abs(found - wanted).mean() < 0.5
 
 
 def test_a_failing_disk_is_not_a_bad_image(monkeypatch):
