@@ -11,6 +11,8 @@ _SPAN = 2**19
 _TILE = 2**14
 """Gallery rows whose scores stay in the cache."""
 _GROUP = 16
+_CROWDED = 128
+"""With fewer rows than this for each candidate, it pays to take the maxima of smaller groups too."""
 _ROUNDING = 2**-8
 
 
@@ -57,8 +59,13 @@ class HalfEngine:
                 scores[low:high] += boosts[start + low : start + high, None]
             groups = scores[low : low + _TILE].view(-1, _GROUP, count)
             torch.amax(groups, 1, out=maxima[low // _GROUP : (low + _TILE) // _GROUP])
-        best, rows = _top([scores, maxima, maxima.view(-1, _GROUP, count).amax(1)], k)
+        finer, coarser = [_quartered(scores)] if height < _CROWDED * k else [], _quartered(maxima)
+        best, rows = _top([scores, *finer, maxima, coarser, _quartered(coarser)], k)
         return best, rows + start
+
+
+def _quartered(scores: Tensor) -> Tensor:
+    return scores.unflatten(0, (-1, 4)).amax(1)
 
 
 def _top(levels: list[Tensor], k: int) -> tuple[Tensor, Tensor]:
@@ -70,6 +77,7 @@ def _top(levels: list[Tensor], k: int) -> tuple[Tensor, Tensor]:
     if not above or len(above[0]) < 2 * k:
         best, rows = scores.T.contiguous().topk(min(k, len(scores)), sorted=False)
         return best, rows
-    rows = (_top(above, k)[1][:, :, None] * _GROUP + torch.arange(_GROUP)).flatten(1)
+    group = len(scores) // len(above[0])
+    rows = (_top(above, k)[1][:, :, None] * group + torch.arange(group)).flatten(1)
     best, places = scores.T.gather(1, rows).topk(k, sorted=False)
     return best, rows.gather(1, places)

@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -143,13 +144,15 @@ class CpuIndex:
 
     def _cosines(self, queries: Floats, rows: Ints) -> Floats:
         cosines = np.empty(rows.shape, np.float32)
-        step = max(1, _CACHED_VALUES // max(1, rows.shape[1] * queries.shape[1]))
-        starts = range(0, len(rows), step)
-        threads = min(self._engine.threads, len(starts) // 8 + 1)
+        width = max(1, _CACHED_VALUES // queries.shape[1])
+        height = max(1, width // max(1, rows.shape[1]))
+        corners = list(product(range(0, len(rows), height), range(0, rows.shape[1], width)))
+        threads = min(self._engine.threads, len(corners) // 8 + 1)
 
         def score(share: int) -> None:
-            for some in (slice(start, start + step) for start in starts[share::threads]):
-                np.einsum("qd,qkd->qk", queries[some], self._matrix[rows[some]][..., :-1], out=cosines[some])
+            for top, left in corners[share::threads]:
+                tile = slice(top, top + height), slice(left, left + width)
+                np.einsum("qd,qkd->qk", queries[tile[0]], self._matrix[rows[tile]][..., :-1], out=cosines[tile])
 
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(score, range(threads)))

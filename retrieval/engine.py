@@ -2,6 +2,8 @@
 
 import functools
 import importlib.metadata
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from arcray.core.errors import UserError
@@ -12,6 +14,13 @@ _GPU_PACKAGES = ("faiss-gpu", "faiss-gpu-cuvs", "faiss-gpu-cu11", "faiss-gpu-cu1
 GPU_MAX_K, _GPU_BYTES = 2048, 2**31
 _ERROR = 1e-5
 """How far a score may be from the index's own, for unit vectors summed in another order."""
+_FEW_QUERIES = 3
+"""So many passes over the gallery cost as much as arranging it for a matrix product."""
+_BY_PRODUCT = {
+    "distance_compute_blas_threshold": 0,
+    "distance_compute_blas_query_bs": 1024,
+    "distance_compute_blas_database_bs": 4096,
+}
 
 
 def is_small(queries: int, gallery: int, dim: int) -> bool:
@@ -37,6 +46,30 @@ def load_faiss() -> Any:
     return faiss
 
 
+@contextmanager
+def _by_product() -> Iterator[None]:
+    """Left alone, faiss goes through the gallery once for each query until they hold 128,000 values in all.
+
+    The settings are the whole process's, so they are put back. Another thread's search may lose speed by that, no more.
+    """
+    usual = _usual_settings()
+    try:
+        _apply(_BY_PRODUCT)
+        yield
+    finally:
+        _apply(usual)
+
+
+@functools.cache
+def _usual_settings() -> dict[str, int]:
+    return {name: getattr(load_faiss().cvar, name) for name in _BY_PRODUCT}
+
+
+def _apply(settings: dict[str, int]) -> None:
+    for name, value in settings.items():
+        setattr(load_faiss().cvar, name, value)
+
+
 class FaissEngine:
     """Proposes candidates by inner product. Their order among near ties is arbitrary; the index settles it."""
 
@@ -57,5 +90,6 @@ class FaissEngine:
                 self._resources, queries, gallery, k, metric=faiss.METRIC_INNER_PRODUCT, vectorsMemoryLimit=_GPU_BYTES
             )
         else:
-            scores, rows = faiss.knn(queries, gallery, k, metric=faiss.METRIC_INNER_PRODUCT)
+            with _by_product() if len(queries) > max(_FEW_QUERIES, self.threads) else nullcontext():
+                scores, rows = faiss.knn(queries, gallery, k, metric=faiss.METRIC_INNER_PRODUCT)
         return Ranking(rows, scores + _ERROR)

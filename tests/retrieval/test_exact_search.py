@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcray.core.errors import UserError
-from arcray.retrieval.engine import check_faiss
+from arcray.retrieval.engine import check_faiss, load_faiss
 from arcray.retrieval.ranking import Ranking
 from arcray.retrieval.rerank import Votes, assign_labels, soft_scores
 from arcray.retrieval.search import Searcher, rank
@@ -36,9 +36,25 @@ def test_rounding_depends_on_neither_shards_nor_chunks(monkeypatch):
     whole = rank(queries, distinct[copies], 110)
     np.testing.assert_array_equal(whole.rows, best((unit(queries) @ unit(distinct).T)[:, copies], 110))
     monkeypatch.setattr("arcray.retrieval.search._CHUNK_QUERIES", 7)
+    monkeypatch.setattr("arcray.retrieval.cpu_index._CACHED_VALUES", 131 * 9)
     split = rank(queries, distinct[copies], 110, shards=3)
     np.testing.assert_array_equal(split.rows, whole.rows)
     np.testing.assert_array_equal(split.scores, whole.scores)
+
+
+def test_some_dozens_of_queries_share_one_pass_and_faiss_keeps_its_settings(monkeypatch):
+    faiss, thresholds = load_faiss(), []
+    usual, knn = faiss.cvar.distance_compute_blas_threshold, faiss.knn
+
+    def watched(*args, **options):
+        thresholds.append(faiss.cvar.distance_compute_blas_threshold)
+        return knn(*args, **options)
+
+    monkeypatch.setattr(faiss, "knn", watched)
+    vectors = np.random.default_rng(0).normal(size=(400, 8))
+    alone, together = (rank(queries, vectors, 3) for queries in (vectors[:1], vectors))
+    np.testing.assert_array_equal(alone.scores, together.scores[:1])
+    assert thresholds == [usual, 0] and faiss.cvar.distance_compute_blas_threshold == usual > 0
 
 
 def test_memory_stays_flat_beyond_the_budget():
