@@ -21,6 +21,10 @@ from arcray.retrieval.vectors import VectorSource
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Search = Callable[[Floats, int], Ranking]
+Approximate = Callable[[VectorSource], Search | None]
+"""Opens a faster way to search a shard's part of a set, if the set has one."""
+
 _BYTES_PER_VALUE = 6  # a float32 and its half-precision copy
 _BYTES_PER_THREAD = 3 * 2**29
 
@@ -57,9 +61,12 @@ class Shard:
     It holds `memory` bytes of vectors at most. A larger part is read again for each search, a slice at a time.
     """
 
-    def __init__(self, index: int, count: int, engine: FaissEngine | None, memory: int) -> None:
+    def __init__(
+        self, index: int, count: int, engine: FaissEngine | None, memory: int, approximate: Approximate | None = None
+    ) -> None:
         """Without an `engine`, it searches on the GPU's tensor cores."""
         self._number, self._count, self._engine, self._memory = index, count, engine, memory
+        self._approximate = approximate
 
     def on_gpu(self) -> bool:
         return self._engine is None or self._engine.on_gpu
@@ -70,8 +77,11 @@ class Shard:
         edges = [start + (stop - start) * edge // max(pieces, 1) for edge in range(pieces + 1)]
         self._source, self._slices = source, [slice(*pair) for pair in pairwise(edges)]
         self._held: tuple[slice, Index] | None = None
+        self._rough: Search | None = None  # freed before the next takes memory
         self._set(lambda index, rows: None)
-        if self._slices:
+        if self._approximate:
+            self._rough = self._approximate(source)
+        if self._slices and not self._rough:  # beside an approximation, the rows are read only if it cannot answer
             self._index(self._slices[0])
 
     def set_offsets(self, offsets: Floats) -> None:
@@ -84,6 +94,8 @@ class Shard:
 
     def search(self, queries: Floats, k: int, *, offsets: bool = False) -> Ranking:
         """The best k rows by cosine, numbered within the whole set."""
+        if self._rough and not offsets:
+            return self._rough(queries, k)
         return self._over_slices(lambda index: index.search(queries, k, offsets=offsets), len(queries), k)
 
     def search_soft(self, queries: Floats, labels: Ints, k: int) -> Ranking:
@@ -140,7 +152,10 @@ class LocalShards:
         self.count, here = count, only or range(count)
         engine = None if gpu and _has_tensor_cores() else FaissEngine(gpu=gpu, threads=threads)
         share = (memory or default_memory(engine)) // len(here)
-        self._shards = [Shard(index, count, engine, share) for index in here]
+        self._shards = [Shard(index, count, engine, share, self._approximate(index)) for index in here]
+
+    def _approximate(self, index: int) -> Approximate | None:
+        return None
 
     def each(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         return [method(shard, *args, **kwargs) for shard in self._shards]

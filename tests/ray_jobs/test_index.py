@@ -228,7 +228,7 @@ def test_graphs_grow_shrink_and_are_shared_out(sets, place, tmp_path, without_ra
         shards = HostedShards(3, only=range(worker, worker + 1))
         shards.each(Shard.load, opened.vectors)
         parts += shards.each(Shard.search, queries, 20)
-    assert len(parts) == 2
+    assert sum(part.rows.size > 0 for part in parts) == 2
     assert (np.array(opened.ids.to_pylist(), int)[merge_slices(parts, 20).rows] == rows).mean() > 0.99
     nearly_all = open_approximate(opened.vectors, 0, opened.count).search_with(queries[:2], opened.count - 1, 1, 1)
     assert all(len(set(each)) == opened.count - 1 for each in nearly_all.rows)
