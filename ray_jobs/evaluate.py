@@ -17,13 +17,12 @@ from arcray.recipes.chain import parse_chain
 from arcray.recipes.schema import Recipe
 from arcray.retrieval.embeddings import SKIPPED_FILE, open_embeddings
 from arcray.retrieval.embeddings_writer import rows_to_retry
+from arcray.retrieval.results import RUN_EMBEDDINGS, RUN_RESULTS, RUN_TRUTH
 from arcray.retrieval.scoring import score
 from arcray.retrieval.truth import Truth, write_truth
 from arcray.training.answers import results_needed, scoring_inputs, truth_of
 
-RESULTS = "results.parquet"
-_BEFORE_RERANK = "results-before-rerank.parquet"
-_UNTRAINED = "results-untrained.parquet"
+RESULTS, _BEFORE_RERANK, _UNTRAINED = (RUN_RESULTS[name] for name in ("final", "before_rerank", "untrained"))
 _SUBMISSION = "submission.csv"
 
 
@@ -60,7 +59,7 @@ class Domain:
 
     def sets(self, *, untrained: bool, with_labelled: bool) -> dict[str, tuple[Location, pa.Table]]:
         """Each role's embeddings folder and images. Roles that share their images share the folder."""
-        root = self.folder / ("embeddings-untrained" if untrained else "embeddings")
+        root = self.folder / (f"{RUN_EMBEDDINGS}-untrained" if untrained else RUN_EMBEDDINGS)
         sets = {"queries": (root / "queries", self.queries)}
         sets["gallery"] = sets["queries"] if self.data.same_set else (root / "gallery", self.gallery)
         if with_labelled and self.labelled:
@@ -122,7 +121,7 @@ def evaluate(
         if domain.truth is None:
             scores.append({})
             continue
-        write_truth(domain.truth, folder / "truth.parquet")
+        write_truth(domain.truth, folder / RUN_TRUTH)
         beneath = {name: score(path, domain.truth) for name, path in others.items()}
         scores.append(score(folder / RESULTS, domain.truth) | beneath)
     return scores

@@ -14,6 +14,14 @@ from arcray.retrieval.arrays import Column, Floats, Ints, check_ids, encode, exa
 from arcray.retrieval.files import numbers
 from arcray.retrieval.ranking import Ranking
 
+RUN_RESULTS = {
+    "untrained": "results-untrained.parquet",
+    "before_rerank": "results-before-rerank.parquet",
+    "final": "results.parquet",
+}
+"""What a run keeps for each data set. The earlier two have their scores under the same keys in `metrics.json`."""
+RUN_TRUTH, RUN_EMBEDDINGS = "truth.parquet", "embeddings"
+
 _HEADERS = {
     "query_id": columns.QUERY_HEADERS,
     "rank": ["rank"],

@@ -75,7 +75,7 @@ def score_ranking(
     return _retrieval(found, truth, names)
 
 
-def per_query(results: PathLike, truth: PathLike | Truth, metric: str = "map@100") -> Floats:
+def per_query(results: PathLike | Results, truth: PathLike | Truth, metric: str = "map@100") -> Floats:
     """One value for each scored query, in the truth's order, so that two result files pair up."""
     names = _names(metric)
     found, truth = _read(results, truth, names)

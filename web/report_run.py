@@ -11,7 +11,8 @@ from arcray.core.errors import UserError
 from arcray.core.sheets import read_skipped
 from arcray.core.storage import Location, PathLike, locate, read_record
 from arcray.retrieval.embeddings import SKIPPED_FILE
-from arcray.web.report_search import RESULTS, Search
+from arcray.retrieval.results import RUN_EMBEDDINGS, RUN_RESULTS
+from arcray.web.report_search import Search
 
 _ROLES = {"queries": "query", "gallery": "gallery", "train": "re-ranking"}
 
@@ -77,7 +78,9 @@ class Run:
             return [Search("", self.folder, self.metrics)] if self.metrics else []
         root, scored = self.folder / "domains", self.metrics["domains"]
         held = (
-            sorted(each.name for each in root.iterdir() if (each / RESULTS["final"]).exists()) if root.is_dir() else []
+            sorted(each.name for each in root.iterdir() if (each / RUN_RESULTS["final"]).exists())
+            if root.is_dir()
+            else []
         )
         return [Search(name, root / name, scored.get(name, {})) for name in dict.fromkeys([*scored, *held])]
 
@@ -87,7 +90,7 @@ class Run:
                 yield Skipped(f"{name} training".lstrip(), self._inside(file), read_skipped(file))
         for search in self.searches:
             for role, title in _ROLES.items():
-                file = search.folder / "embeddings" / role / SKIPPED_FILE
+                file = search.folder / RUN_EMBEDDINGS / role / SKIPPED_FILE
                 if file.exists() and (images := search.embedded(role)):
                     entries = list(zip(*images.skipped.to_pydict().values(), strict=True))
                     yield Skipped(f"{search.name} {title}".lstrip(), self._inside(file), entries)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +15,10 @@ from arcray.retrieval.bootstrap import interval
 from arcray.retrieval.embeddings import META_FILE, Embeddings, open_embeddings
 from arcray.retrieval.files import open_parquet
 from arcray.retrieval.groups import Groups
-from arcray.retrieval.results import Results
+from arcray.retrieval.results import RUN_EMBEDDINGS, RUN_RESULTS, RUN_TRUTH, Results
 from arcray.retrieval.scoring import per_query
 from arcray.retrieval.truth import Truth, read_truth
 
-RESULTS = {
-    "untrained": "results-untrained.parquet",
-    "before_rerank": "results-before-rerank.parquet",
-    "final": "results.parquet",
-}
 EARLIER = ("untrained", "before_rerank")
 
 _BATCH_ROWS = 2**21
@@ -67,7 +62,7 @@ class Search:
 
     @cached_property
     def truth(self) -> Truth | None:
-        file = self.folder / "truth.parquet"
+        file = self.folder / RUN_TRUTH
         return read_truth(file) if "queries" in self.scores and file.exists() else None
 
     @property
@@ -84,12 +79,12 @@ class Search:
 
     def embedded(self, role: str) -> Embeddings | None:
         """None if the run did not need that folder, or it was deleted."""
-        folder = self.folder / "embeddings" / role
+        folder = self.folder / RUN_EMBEDDINGS / role
         return open_embeddings(folder) if (folder / META_FILE).exists() else None
 
     def ranking(self, name: str) -> tuple[Results, Floats] | None:
         """The results of the scored queries, in the truth's rows, and their scores. Without truth, the first ones."""
-        file, truth = self.folder / RESULTS[name], self.truth
+        file, truth = self.folder / RUN_RESULTS[name], self.truth
         if (name != "final" and name not in self.scores) or not file.exists():
             return None
         parts = []
@@ -132,7 +127,7 @@ class Search:
 def query_scores(results: Results, truth: Truth, metric: str) -> Floats:
     """For each of the truth's queries; NaN where it is not scored."""
     values = np.full(len(truth.scored), np.nan)
-    values[truth.scored] = per_query(cast(Any, results), truth, metric)
+    values[truth.scored] = per_query(results, truth, metric)
     return values
 
 

@@ -11,11 +11,11 @@ from arcray.datasets.demo import DEMO_PHOTOS
 from arcray.retrieval.embeddings_writer import EmbeddingsWriter
 from arcray.retrieval.pooling import pool_scores
 from arcray.retrieval.ranking import Ranking
+from arcray.retrieval.results import RUN_RESULTS
 from arcray.retrieval.results_writer import results_writer
 from arcray.retrieval.scoring import score
 from arcray.retrieval.truth import truth_by_label, write_truth
 from arcray.training.curves import open_curves
-from arcray.web.report_search import RESULTS
 
 PHOTO = str(min(DEMO_PHOTOS.glob("test/*/*.jpg")))
 HTML = '<img src=x onerror="alert(1)"><script>alert(2)</script>&amp;'
@@ -49,13 +49,15 @@ def search(folder, queries=None, gallery=None, *, truth=None, unreadable=(), fin
     for name, lists in {"final": final, **earlier}.items():
         rows = np.array([[row_of[each] for each in listed.split()] for listed in lists.values()])
         scores = np.tile(0.9 - np.arange(rows.shape[1], dtype=np.float32) / 100, (len(rows), 1))
-        with results_writer(folder / RESULTS[name], pa.array(lists), ids) as write:
+        with results_writer(folder / RUN_RESULTS[name], pa.array(lists), ids) as write:
             write(Ranking(rows=rows, scores=scores))
     if truth is False:
         return {}
     truth = truth or truth_by_label(queries, gallery, same_set=gallery is queries)
     write_truth(truth, folder / "truth.parquet")
-    return score(folder / RESULTS["final"], truth) | {name: score(folder / RESULTS[name], truth) for name in earlier}
+    return score(folder / RUN_RESULTS["final"], truth) | {
+        name: score(folder / RUN_RESULTS[name], truth) for name in earlier
+    }
 
 
 def log_steps(folder, steps, loss=lambda step: 1 / step):
