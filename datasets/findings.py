@@ -14,6 +14,7 @@ from arcray.datasets.classes import Indices
 from arcray.datasets.copies import alike, identical
 
 PROBLEMS = {
+    "refused": "Faults in the splits or the list",
     "unreadable": "Unreadable images",
     "duplicate_id": "Duplicate ids",
     "two_labels": "The same image under two labels",

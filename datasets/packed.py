@@ -33,13 +33,21 @@ def is_packed(location: Location) -> bool:
     return any(not _is_parquet(shard) for shard in shards) or any(map(holds_images, shards))
 
 
-def packed_table(location: Location) -> pa.Table:
-    """The id, path and label of each image, and a `split` column (as the shards spell it) if they have splits."""
+def packed_table(location: Location, field: str | None = None) -> pa.Table:
+    """The id, path and label of each image, and a `split` column (as the shards spell it) if they have splits.
+
+    `field` names the Parquet column, or the field of the samples' `.json`, that holds the labels.
+    """
     if location.is_dir() and is_pack(location):
         table = read_index(location).select([*IMAGE_COLUMNS, "split"])
         table = _with_unique_ids(table, table["split"])
     else:
-        table = _list(location)
+        table = _list(location, field)
+        if field and table["label"].null_count == len(table):
+            raise UserError(
+                f"{location} has no '{field}' to be the label. Name a column of its Parquet files, or a field of its "
+                "samples' .json files, that holds text or a number."
+            )
     check_images(table, str(location))
     splits = pc.unique(table["split"]).drop_null()
     if not len(splits):
@@ -102,9 +110,9 @@ def _entries(folder: Location) -> Iterator[tuple[str, bool]]:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-def _list(location: Location) -> pa.Table:
+def _list(location: Location, field: str | None) -> pa.Table:
     shards, parts, owners = _shards(location), [], []
-    for name, part in zip(shards, _tables(list(shards.values())), strict=True):
+    for name, part in zip(shards, _tables(list(shards.values()), field), strict=True):
         numbered = pc.binary_join_element_wise(name, pa.array(np.arange(len(part))).cast(pa.string()), "/")
         split = next((word for word in reversed(re.split("[^a-z]+", name.lower())) if word in SPLIT_NAMES), None)
         part = part.set_column(0, "id", pc.coalesce(part["id"], numbered))
@@ -115,10 +123,10 @@ def _list(location: Location) -> pa.Table:
     return _with_unique_ids(pa.concat_tables(parts), pa.chunked_array(owners))
 
 
-def _tables(shards: list[Location]) -> list[pa.Table]:
+def _tables(shards: list[Location], field: str | None = None) -> list[pa.Table]:
     def one(shard: Location) -> tuple[pa.Table, int]:
         try:
-            listed = list_parquet(shard) if _is_parquet(shard) else (list_tar(shard), 0)
+            listed = list_parquet(shard, field) if _is_parquet(shard) else (list_tar(shard, field), 0)
         except OSError as error:
             raise UserError(f"Cannot read {shard}: {error.strerror}.") from error
         if progress:

@@ -14,7 +14,7 @@ from arcray.core.storage import Location, open_read
 from arcray.core.tables import header_key
 from arcray.datasets.folders import has_signature
 from arcray.datasets.references import in_cells
-from arcray.datasets.tars import LABEL_FIELDS, SCHEMA
+from arcray.datasets.tars import SCHEMA, label_fields
 
 _IMAGE_FIELDS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _ID_FIELDS = ("id", "image_id", "key")
@@ -26,7 +26,7 @@ def holds_images(shard: Location) -> bool:
         return _image_column(file) is not None
 
 
-def list_parquet(shard: Location) -> tuple[pa.Table, int]:
+def list_parquet(shard: Location, field: str | None = None) -> tuple[pa.Table, int]:
     """The images, with a null id where the file gives none, and the count of img2dataset's failed downloads."""
     with _opened(shard) as file:
         column = _image_column(file)
@@ -40,7 +40,7 @@ def list_parquet(shard: Location) -> tuple[pa.Table, int]:
         if ids.null_count == len(ids) and stored_name in _leaves(file):
             names = file.read([stored_name], use_threads=False).flatten().column(0).cast(pa.string())
             ids = names if pc.count_distinct(names).as_py() == len(names) else ids
-        table = pa.table([ids, paths, _text(file, LABEL_FIELDS), _text(file, ["split"])], schema=SCHEMA)
+        table = pa.table([ids, paths, _text(file, label_fields(field)), _text(file, ["split"])], schema=SCHEMA)
         if not {"status", "error_message", "url"} <= set(file.schema_arrow.names):
             return table, 0
         fetched = table.filter(pc.equal(_text(file, ["status"]), "success"))

@@ -54,7 +54,7 @@ def read_data(source: Source, seed: int) -> Data:
         return data
     if _is_table(source):
         return read_listed(source, seed)
-    source.allow((), part=True)
+    source.allow(_options(source), part=True)
     if is_gldv2(path):
         return read_gldv2(path)
     if is_gldv2_split(path):
@@ -62,7 +62,7 @@ def read_data(source: Source, seed: int) -> Data:
     if path.is_dir() and is_pack(path):
         return packed_data(path, seed)
     if is_packed(path):
-        images = packed_table(path)
+        images = packed_table(path, source.options.get("label"))
         rows, has_splits = images.select(IMAGE_COLUMNS), "split" in images.column_names
         splits = by_split(rows, images["split"], str(path)) if has_splits else {"train": rows}
         return arrange(splits, str(path), seed)
@@ -84,11 +84,11 @@ def open_images(spec: PathLike) -> pa.Table:
         say(f"Taking every image beneath {path}, which is a benchmark. {advice}")
     if _is_table(source):
         return list_table(source)
-    source.allow(())
+    source.allow(_options(source))
     if is_gldv2_split(path):
         return list_split(path)
     if is_packed(path):
-        return packed_table(path).select(IMAGE_COLUMNS)
+        return packed_table(path, source.options.get("label")).select(IMAGE_COLUMNS)
     if path.is_dir():
         return list_images(path)
     if not is_image(str(path)):
@@ -104,6 +104,12 @@ def open_catalogue(spec: PathLike) -> pa.Table:
     return pa.table({name: images[name] for name in IMAGE_COLUMNS} | other_columns(source, images))
 
 
+def is_one_split(spec: PathLike) -> bool:
+    """Whether this names a part of a data set, which has labels and yet is no data set itself."""
+    source = source_of(spec)
+    return bool(source.part or listed_split(source.path) or is_gldv2_split(source.path))
+
+
 def _part(source: Source, part: str) -> pa.Table:
     if not source.options and is_gldv2(source.path):  # without reading the 4 M rows of train.csv
         return open_images(source.path / {"train": "train", "query": "test", "gallery": "index"}[part])
@@ -111,6 +117,14 @@ def _part(source: Source, part: str) -> pa.Table:
     if not (images := {"train": data.train, "query": data.queries, "gallery": data.gallery}[part]):
         raise UserError(f"{source.path} has no {part} photos of its own. Remove #{part} to take every photo.")
     return images
+
+
+def _options(source: Source) -> tuple[str, ...]:
+    """What may follow the # of anything but a table. A pack and GLDv2 have their labels in lists of their own."""
+    path = source.path
+    if not source.options or is_gldv2(path) or is_gldv2_split(path) or (path.is_dir() and is_pack(path)):
+        return ()
+    return ("label",) if is_packed(path) else ()
 
 
 def _is_table(source: Source) -> bool:

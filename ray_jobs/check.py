@@ -12,9 +12,11 @@ from arcray.core.errors import UserError
 from arcray.core.progress import bar
 from arcray.core.sheets import write_skipped
 from arcray.core.storage import PathLike, locate
+from arcray.core.tables import spelling
 from arcray.datasets.copies import MARK, MarkBlocks
 from arcray.datasets.findings import Finding, Report, class_sizes, counts, duplicate_ids, image_findings, split_tables
 from arcray.datasets.manifest import Data, collecting_repeats
+from arcray.datasets.sources import is_one_split
 from arcray.ray_jobs.chores import load_all, open_any
 from arcray.retrieval.arrays import positions
 from arcray.retrieval.truth import read_truth, truth_by_label
@@ -35,7 +37,10 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
         raise UserError(f"{sheet} exists, and is not an earlier report. Choose another --out.")
     with collecting_repeats() as repeated:
         source = open_any(data, seed)
-    manifest = source.manifest
+    manifest, notes, findings = source.manifest, source.notes, []
+    # Labelled photos are meant for training, so what kept them from opening as a data set is a problem.
+    if manifest["split"].null_count and manifest["label"].null_count < len(manifest) and not is_one_split(data):
+        findings, notes = [Finding("refused", "images", spelling(data), notes[0])], notes[1:]
     manifest = manifest.set_column(manifest.column_names.index("split"), "split", manifest["split"].fill_null("images"))
 
     blocks, marks = MarkBlocks(manifest["path"]), np.zeros(len(manifest), MARK)
@@ -51,7 +56,7 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
             progress.advance(len(bad))
 
     splits = split_tables(manifest)
-    findings = list(image_findings(manifest, reasons, marks))
+    findings += image_findings(manifest, reasons, marks)
     findings += duplicate_ids(manifest, repeated)
     readable = np.ones(len(manifest), bool)
     readable[list(reasons)] = False
@@ -59,7 +64,7 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
     if sheet is not None:
         write_skipped(sheet, ((each.id, f"{each.kind} in {each.split}: {each.detail}") for each in findings))
     sizes = class_sizes(splits.get("train", manifest)["label"])
-    return Report({split: counts(images) for split, images in splits.items()}, sizes, findings, source.notes)
+    return Report({split: counts(images) for split, images in splits.items()}, sizes, findings, notes)
 
 
 def _unmatched(data: Data, readable: pa.Table) -> Iterator[Finding]:

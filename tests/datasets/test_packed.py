@@ -20,6 +20,7 @@ from arcray.datasets.packed import gldv2_paths, is_packed, packed_table
 from arcray.datasets.plan import EpochPlan, Layout
 from arcray.datasets.reading import read_all
 from arcray.datasets.references import Reference, parse, with_boxes
+from arcray.datasets.sources import open_data, open_images
 from arcray.datasets.tally import Tally
 from arcray.recipes.schema import Stage
 from tests.datasets.photos import recipe
@@ -59,6 +60,24 @@ def test_webdataset(place):
     }
     assert contents(table["path"]) == PHOTOS[:3]
     assert contents(table["path"].take([1, 0, 0])) == [PHOTOS[1], PHOTOS[0], PHOTOS[0]]
+
+
+def test_the_label_can_be_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(tars, "_WORTH_KEEPING", 1)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shards = tmp_path / "shards"
+    write_tar(shards / "train-0.tar", {"a.jpg": PHOTOS[0], "a.json": b'{"label": "x", "Brand": 7}', "a.cls": b"x"})
+    write_tar(shards / "train-1.tar", {"y/b.jpg": PHOTOS[1]})
+    write_parquet(shards / "val-0.parquet", {"image": PHOTOS[2:3], "label": ["z"], "brand": ["7"]})
+    assert open_images(shards)["label"].to_pylist() == ["x", "y", "z"]
+    assert open_images(f"{shards}#label=brand")["label"].to_pylist() == ["7", None, "7"]
+    assert open_images(f"{shards}#query,label=brand")["label"].to_pylist() == ["7"]
+    assert open_data(f"{shards}#label=brand", 0).train["label"].to_pylist() == ["7"]
+    assert open_images(f"{shards}/val-0.parquet#label=")["label"].to_pylist() == [None]
+    with pytest.raises(UserError, match="has no 'bramd' to be the label"):
+        open_data(f"{shards}#label=bramd", 0)
+    with pytest.raises(UserError, match="'lable=' after the # means nothing"):
+        open_images(f"{shards}#lable=brand")
 
 
 def test_archived_folders(tmp_path):

@@ -165,6 +165,14 @@ def test_bad_files_train_on_two_workers_and_are_listed_exactly(cluster, folder, 
             assert {row["id"]: row["reason"] for row in csv.DictReader(file)} == BAD
 
 
+def test_check_fails_on_a_misspelt_split_but_not_on_photos_to_embed(tmp_path):
+    write_photos(tmp_path, ["set/train/a/1.jpg", "set/test/a/2.jpg", "flat/3.jpg"])
+    (tmp_path / "list.csv").write_text("path,label,split\nset/train/a/1.jpg,a,train\nset/test/a/2.jpg,a,tset\n")
+    result = CliRunner().invoke(app, ["data", "check", str(tmp_path / "list.csv")])
+    assert result.exit_code == 1 and result.output.count("unknown split 'tset'") == 1
+    assert data.check(tmp_path / "flat").ok and data.check(f"{tmp_path}/set#query").ok
+
+
 def test_check_finds_each_kind_of_problem(folder, tmp_path):
     shutil.copy(folder / "train/c000/000.jpg", folder / "train/c001/copy.jpg")
     shutil.copy(folder / "train/c002/000.jpg", folder / "test/c002/leak.jpg")
