@@ -19,6 +19,7 @@ auth:
 file_mounts:
   ~/arcray/pyproject.toml: ./pyproject.toml
   ~/arcray/constraints.txt: ./constraints.txt
+  ~/arcray/spot_notice.py: ./deploy/spot_notice.py
 
 setup_commands:
   # Triton compiles against Python's headers.
@@ -85,3 +86,7 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  # Passes AWS's two minutes of notice on to Ray, so that training writes a checkpoint first.
+  - >-
+    RAY_ADDRESS=$RAY_HEAD_IP:6379 nohup setsid --fork python ~/arcray/spot_notice.py http://169.254.169.254
+    < /dev/null > ~/arcray/spot_notice.log 2>&1

@@ -45,7 +45,10 @@ spec:
         template:
           spec:
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            # Ray drains an evicted pod for this long, and training writes a checkpoint meanwhile.
+            terminationGracePeriodSeconds: 110
             containers:
               - <<: *ray
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "100"}]
                 resources:
                   limits: {cpu: "7", memory: 48Gi, nvidia.com/gpu: "1"}

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 import yaml
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -30,9 +30,10 @@ _NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 def live_nodes() -> list[dict[str, Any]]:
-    """The head first."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    return sorted(nodes, key=lambda node: HEAD_NODE_RESOURCE_NAME not in node["Resources"])
+    """The head first. Another that is being drained takes no new work, so it counts as gone."""
+    nodes, draining = [node for node in ray.nodes() if node["Alive"]], state.get_draining_nodes()
+    nodes.sort(key=lambda node: HEAD_NODE_RESOURCE_NAME not in node["Resources"])
+    return nodes[:1] + [node for node in nodes[1:] if node["NodeID"] not in draining]
 
 
 def on_node(node: str, function: Callable[..., Any], *args: object) -> Any:

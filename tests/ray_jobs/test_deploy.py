@@ -3,6 +3,8 @@
 import json
 import shlex
 import socket
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -18,7 +20,9 @@ from arcray.core.errors import UserError
 from arcray.core.storage import atomic_file, check_writable, output_folder
 from arcray.core.supply import Autoscaler, Nodes, Supply
 from arcray.ray_jobs import attach, autoscaling
+from deploy import spot_notice
 from tests.clusters import ROOT
+from tests.spot import SCRIPT, spot_service
 
 
 def shipped(name):
@@ -42,6 +46,24 @@ def test_the_aws_cluster_is_closed_and_its_roles_are_shipped():
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     named = {each["node_config"]["IamInstanceProfile"]["Name"] for each in config["available_node_types"].values()}
     assert named == {each["Properties"].get("InstanceProfileName") for each in roles} - {None}
+
+
+def test_a_spot_node_drains_itself_on_its_notice_and_not_before(monkeypatch, capsys):
+    def drain(words, check):
+        drains.append((len(pauses), dict(word.split("=") for word in words if "=" in word)))
+        if len(drains) == 1:
+            raise subprocess.CalledProcessError(1, "ray")
+
+    drains, pauses, config = [], [], shipped("cluster.yaml")
+    monkeypatch.setattr(spot_notice, "run", drain)
+    monkeypatch.setattr(spot_notice, "sleep", pauses.append)
+    with spot_service(404, 503, 404) as url:
+        monkeypatch.setattr(sys, "argv", [SCRIPT.name, url])
+        spot_notice.main()
+    assert [polls for polls, _ in drains] == [3, 4] and "404" not in capsys.readouterr().err
+    assert 100 < int(drains[-1][1]["--deadline-remaining-seconds"]) <= 120
+    (copy,) = (there for there, here in config["file_mounts"].items() if ROOT / here == SCRIPT)
+    assert copy in config["worker_start_ray_commands"][-1]
 
 
 def test_the_kuberay_job_fits_rays_schema_and_its_node_types_are_read(monkeypatch, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from arcray.datasets.sources import open_images
 from arcray.retrieval.embeddings import open_embeddings
 from tests.clusters import local_cluster, until
+from tests.spot import SCRIPT, spot_service
 from tests.tiny import claimed, learnt, tiny_recipe, train_stages
 
 pytestmark = pytest.mark.slow
@@ -75,9 +76,8 @@ def training(cluster, photos, folder, *overrides):
 def test_a_preempted_node_brings_a_checkpoint_and_training_goes_on_without_it(nodes, photos, tmp_path, whole):
     job = training(nodes, photos, tmp_path)
     job.says("epoch 1:")
-    drain = ["drain-node", "--address", nodes.address, "--node-id", nodes.nodes[0].id, "--reason-message", "test"]
-    drain += ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--deadline-remaining-seconds", 300]
-    assert nodes.run(sys.executable, "-m", "ray.scripts.scripts", *drain)[0] == 0
+    with spot_service(404, seconds=300) as url:
+        assert nodes.run(sys.executable, SCRIPT, url, f"--node-id={nodes.nodes[0].id}")[0] == 0
     job.says("about to be taken away")
     step = int(job.output.rpartition("so step ")[2].split()[0])
     until((tmp_path / f"run/checkpoints/one.step-{step:09d}").exists)
