@@ -28,7 +28,8 @@ class Groups:
     def _encoded(self) -> tuple[Ints, pa.Array]:
         """The sorted, distinct (group, id) pairs as single numbers, and the distinct ids."""
         codes, names = encode(self.ids)
-        return np.unique(self.of_ids * len(names) + codes), names
+        pairs = np.sort(self.of_ids * len(names) + codes)  # np.unique hashes, which takes many times as long
+        return pairs[np.diff(pairs, prepend=pairs[:1] - 1) > 0], names
 
     def codes(self, ids: pa.Array) -> Ints:
         """A number for each id; -1 for one in no group."""
@@ -37,7 +38,11 @@ class Groups:
     def holds(self, queries: Ints, codes: Ints) -> Bools:
         """For each pair of a query's row and an id's code."""
         pairs, names = self._encoded
-        return np.asarray((codes >= 0) & np.isin(self.of_queries[queries] * len(names) + codes, pairs))
+        asked = self.of_queries[queries] * len(names) + codes
+        # np.isin would sort both again on each call. The extra pair is for those that lie beyond the last.
+        return np.asarray(
+            (codes >= 0) & (np.append(pairs, np.iinfo(np.int64).max)[np.searchsorted(pairs, asked)] == asked)
+        )
 
     @cached_property
     def sizes(self) -> Ints:

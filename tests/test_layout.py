@@ -45,9 +45,10 @@ def test_the_feed_starts_without_torch(folder):
     assert not any(parts[0] in ("torch", "timm") for parts in imports(folder))
 
 
-def test_the_search_starts_without_torch():
+def test_the_search_and_the_report_start_without_torch():
     names = [
         f"arcray.retrieval.{file.stem}" for file in (ROOT / "retrieval").rglob("*.py") if file.stem not in NEED_TORCH
     ]
+    names.append("arcray.reports")
     code = f"import sys, {', '.join(names)}; sys.exit('torch' in sys.modules or 'triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf import descriptor_pb2, message_factory, text_format  # type: ignore[import-untyped]
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from tensorboardX.proto.event_pb2 import Event
 
 from arcray.core.storage import Location, list_files
 from arcray.retrieval.arrays import Floats
@@ -19,6 +19,18 @@ from arcray.retrieval.arrays import Floats
 _POINTS = 160
 _HEADER, _CHECKSUM = struct.Struct("<QI"), 4
 _SPEED = "step/images_per_second"
+# The fields of TensorBoard's event.proto that are read. tensorboardX has them too, but takes seconds to import torch.
+_EVENT_FIELDS = """
+name: "event"
+message_type { name: "Event"
+  field { name: "step" number: 2 type: TYPE_INT64 }
+  field { name: "summary" number: 5 type_name: "Summary" }
+  field { name: "session_log" number: 7 type: TYPE_BYTES } }
+message_type { name: "Summary" field { name: "value" number: 1 type_name: "Value" label: LABEL_REPEATED } }
+message_type { name: "Value"
+  field { name: "tag" number: 1 type: TYPE_STRING }
+  field { name: "simple_value" number: 2 type: TYPE_FLOAT } }
+"""
 
 
 class Curve(NamedTuple):
@@ -105,7 +117,8 @@ def _scalars(files: Sequence[Location]) -> dict[str, Curve]:
 
 def _events(data: bytes) -> Iterator[Any]:
     """Of a TFRecord file, up to a record that a kill or a full disk tore. The one object is filled anew each time."""
-    at, event = 0, Event()
+    fields = text_format.Parse(_EVENT_FIELDS, descriptor_pb2.FileDescriptorProto())
+    at, event = 0, message_factory.GetMessages([fields])["Event"]()
     with suppress(DecodeError):
         while (start := at + _HEADER.size) <= len(data):
             stop = start + _HEADER.unpack_from(data, at)[0]
