@@ -38,6 +38,7 @@ _STEPS: dict[str, dict[str, _Setting]] = {
         "penalty": _Setting(0.2, 0, 10),
     },
     "keep": {"k": _count(2)},
+    "hold": {"k": _count(10)},
     "match": {"above": _Setting(None, -1, 1)},
 }
 _ALONE = ("none", "soft", "hard")
@@ -64,7 +65,7 @@ class Chain:
     @property
     def reorders(self) -> bool:
         """Whether its ranking can differ from a plain search's."""
-        return bool(self.steps.keys() - {"shortlist", "keep", "match"})
+        return bool(self.steps.keys() - {"shortlist", "keep", "hold", "match"})
 
     @property
     def threshold(self) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 from arcray.recipes.chain import Chain
 from arcray.retrieval.arrays import Floats, Ints
 from arcray.retrieval.neighbours import cosines, diffusion, superglobal, unit
-from arcray.retrieval.ranking import Ranking, merge
+from arcray.retrieval.ranking import Ranking, merge, merge_slices
 from arcray.retrieval.rerank import Votes, label_evidence, trusted
 from arcray.retrieval.space import Space
 
@@ -39,6 +39,8 @@ class Shortlister:
         parts = [Ranking(rows, scores), _beneath(found, self._width, scores.min(axis=1, keepdims=True))]
         if step := self._steps.get("keep"):
             parts.append(_above(plain, int(step["k"]), scores.max(axis=1, keepdims=True)))
+        if step := self._steps.get("hold"):
+            return _held(parts, plain, int(step["k"]))
         return merge(parts, plain.rows.shape[1])
 
     def _scores(self, queries: Floats, votes: Votes | None, rows: Ints, listed: Floats) -> Floats:
@@ -73,3 +75,15 @@ def _above(found: Ranking, count: int, highest: Floats) -> Ranking:
     scores = found.scores[:, :count]
     steps = np.arange(scores.shape[1], 0, -1, dtype=np.float32) * _GAP
     return Ranking(found.rows[:, :count], np.maximum(scores, highest + steps))
+
+
+def _held(parts: list[Ranking], plain: Ranking, count: int) -> Ranking:
+    """The merged `parts`, led by the plain search's first results in their new order, at those places' cosines."""
+    first, depth = merge_slices([plain], count), plain.rows.shape[1]
+    # A second search can have missed some of them.
+    lowest = np.hstack([part.scores for part in parts]).min(axis=1, keepdims=True)
+    merged = merge([*parts, _beneath(first, 0, lowest)], depth + count)
+    apart = np.arange(len(first.rows))[:, None] << 32
+    leading = np.isin(apart + merged.rows, apart + first.rows) & np.isfinite(merged.scores)
+    held = merged.pick(np.argsort(~leading, axis=1, kind="stable")[:, :depth])
+    return Ranking(held.rows, np.hstack([first.scores, _beneath(held, count, first.scores[:, -1:]).scores]))

@@ -6,7 +6,7 @@ from arcray.retrieval.search import Labelled, Ranker, Searcher, rank
 from arcray.retrieval.shard import LocalShards
 from arcray.retrieval.vectors import ArrayVectors
 
-ALL = "shortlist:k=20+whiten+dba+qe+diffuse+superglobal+labels:at=0.5,bonus=0.1+keep"
+ALL = "shortlist:k=20+whiten+dba+qe+diffuse+superglobal+labels:at=0.5,bonus=0.1+keep+hold"
 
 
 def unit(vectors):
@@ -100,6 +100,20 @@ def test_only_the_shortlist_moves_and_k_changes_no_order():
     np.testing.assert_array_equal(deep.rows[:, 20:], plain.rows[:, 20:])
     np.testing.assert_array_equal(deep.rows[:, :5], shallow.rows)
     assert (deep.rows != plain.rows).any()
+
+
+@pytest.mark.parametrize("chain", ["diffuse:alpha=1", "shortlist:k=12+qe:k=12,alpha=0", "shortlist:k=4+whiten"])
+def test_held_results_only_change_places_with_each_other(chain):
+    plain, free = rank(QUERIES, GALLERY, 12), rank(QUERIES, GALLERY, 12, rerank=f"{chain}+keep")
+    held = rank(QUERIES, GALLERY, 12, rerank=f"{chain}+keep+hold:k=9")
+    for first, order, rows in zip(plain.rows[:, :9].tolist(), free.rows.tolist(), held.rows.tolist(), strict=True):
+        leading = [row for row in order if row in first]
+        assert rows[: len(leading)] == leading
+        assert sorted(rows[:9]) == sorted(first)
+        assert rows[9:] == [row for row in order if row not in first][:3]
+    np.testing.assert_array_equal(held.scores[:, :9], plain.scores[:, :9])
+    assert (np.diff(held.scores) < 0).all()
+    assert (held.rows != plain.rows).any()
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 30])
