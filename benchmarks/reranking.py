@@ -20,6 +20,7 @@ from arcray.recipes.chain import parse_chain
 from arcray.recipes.loader import load_recipe
 from arcray.retrieval.arrays import Bools, positions, text
 from arcray.retrieval.bootstrap import interval
+from arcray.retrieval.metrics import PROTOCOLS
 from arcray.retrieval.rerank import VOTERS
 from arcray.retrieval.scoring import per_query
 from arcray.retrieval.search import Labelled, Searcher, search_chunks
@@ -62,11 +63,12 @@ def compare(run: Path, data: str, rerank: str | None) -> None:
         outs = {"none": Path(folder, "none.parquet"), rerank: Path(folder, "reranked.parquet")}
         train = roles["train"][0] if "train" in roles else None
         search_many(roles["queries"][0], roles["gallery"][0], outs, k=domain.k, train=train)
-        values = {name: [per_query(file, truth, name) for file in outs.values()] for name in ("map@100", "recall@1")}
+        values = {name: [per_query(file, truth, name) for file in outs.values()] for name in PROTOCOLS[truth.protocol]}
     absent = absent_from_training(domain, truth)
+    groups = {"all": np.ones_like(absent), "of trained classes": ~absent, "of classes absent from training": absent}
     print(f"{rerank}\n| Metric | Queries | Without | With | Gain (95% interval) |")
     for name, (before, after) in values.items():
-        for group, some in (("all", np.ones_like(absent)), ("of classes absent from training", absent)):
+        for group, some in groups.items():
             if some.any():
                 gains = (after - before)[some]
                 low, high = interval(gains)

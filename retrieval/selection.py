@@ -3,6 +3,7 @@
 Each held-out photo queries all the others. One that is alone in its class stays in the gallery but is not scored.
 """
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import pyarrow as pa
 
 from arcray.recipes.chain import parse_chain
 from arcray.retrieval.arrays import Bools, Column, Floats, Ints, encode, text
-from arcray.retrieval.bootstrap import class_interval, interval
+from arcray.retrieval.bootstrap import class_interval
 from arcray.retrieval.calibration import match_threshold, vote_curve
 from arcray.retrieval.search import rank
 from arcray.retrieval.trials import (
     DEPTH,
+    REPORTED,
     Photos,
     Scores,
     Trial,
@@ -38,12 +40,13 @@ _LABEL_FREE = (
     "qe",
     "whiten",
 )
-_PENALTIES = (0.2, 0.6)
-# Recall@1 cannot fall, and neither can the score of an object whose one or two photos were found.
-_KEEP = "keep:k=2"
-_TOLERATED_LOSS = 0.01
-_LEVEL = 0.99  # above 95%, since every chain that is tried is another chance to be lucky
+# On any data, this fixes recall@1, @5 and @10 and mP@5. Validation has too few failing queries to guard them.
+_PROTECTION = "keep:k=5+hold:k=10"
+_TOLERATED_LOSS, _TOLERATED_EXPOSED_LOSS, _TOLERATED_MISSES = 0.005, 0.01, 3
+# A 99% interval at twice the variance, since a pair of photos counts once for each of them as the query.
+_STANDARD_ERRORS = 3.65
 _LEAST_GAIN, _LEAST_LEAD = 0.005, 0.015
+_EPOCH_METRICS = ("map@100", "recall@1", "mp@5")
 
 
 def _codes(labels: Column) -> Ints:
@@ -72,7 +75,8 @@ def validation_scores(
     scored = with_company(classes)
     if not len(scored):
         return {}
-    values = scores_of(rank(vectors, vectors, DEPTH, same_set=True).rows[scored], classes[scored], classes, own=True)
+    found = rank(vectors, vectors, DEPTH, same_set=True).rows[scored]
+    values = scores_of(found, classes[scored], classes, own=True, metrics=_EPOCH_METRICS)
     scores = _means(values, np.asarray(unseen, bool)[scored])
     codes, names = encode([] if domains is None else domains)
     for code, domain in enumerate(names.to_pylist() if len(names) > 1 else []):
@@ -98,7 +102,7 @@ class _Judge:
         best = base
         for chain in chains:
             margin = _LEAST_GAIN if best == base else _LEAST_LEAD
-            if not any(self._leads(trial, chain, best, margin) for trial in trials):
+            if not any(_leads(trial, chain, best, margin) for trial in trials):
                 self.refused[chain] = "shows no clear gain" if best == base else f"is not clearly better than {best}"
             elif harm := self._harm(chain, base):
                 self.refused[chain] = harm
@@ -106,20 +110,25 @@ class _Judge:
                 best = chain
         return best
 
-    def _leads(self, trial: Trial, chain: str, other: str, margin: float) -> bool:
-        lead = trial.gains(chain, other)
-        return bool(lead.mean() >= margin) and interval(lead, self._seed, level=_LEVEL)[0] > 0
-
     def _harm(self, chain: str, base: str) -> str | None:
+        unseen = self.held_out.unseen
         for trial, queries, where in (
-            (self.held_out, slice(None), "among held-out photos"),
-            (self.held_out, self.held_out.unseen, "on held-out classes"),
+            (self.held_out, unseen, "on held-out classes"),
+            (self.held_out, ~unseen, "on trained classes"),
             (self._sparse, slice(None), "in galleries with one or two photos of each object"),
             (self.catalogue, slice(None), "where the training photos are the gallery"),
         ):
-            for gains in (trial.gains(chain, other)[queries] for other in (base, "none")):
-                if len(gains) and gains.mean() < -_TOLERATED_LOSS:
-                    return f"lowers mAP@100 by {-gains.mean():.3f} {where}"
+            for metric, other in (("map@100", base), *product(REPORTED, ["none"])):
+                gains = trial.gains(chain, other, metric)[queries]
+                # In a small search, one query that loses its only hit is more than the tolerated share.
+                spared = _TOLERATED_MISSES if metric.startswith("recall") else 0
+                if -gains.sum() > max(_TOLERATED_LOSS * len(gains), spared):
+                    return f"lowers {metric} by {-gains.mean():.3f} {where}"
+        # The few held-out photos of a trained class fit in the protected places, which those of a gallery do not.
+        for other in (base, "none"):
+            gains = self.held_out.gains(_exposed(chain), _exposed(other))[~unseen]
+            if -gains.sum() > _TOLERATED_EXPOSED_LOSS * len(gains):
+                return f"lowers map@100 by {-gains.mean():.3f} on trained classes when only two results are kept"
         return None
 
     def describe(self, chain: str, trial: Trial) -> dict[str, float]:
@@ -128,13 +137,20 @@ class _Judge:
 
 
 def choose_rerank(
-    vectors: Floats, labels: Column, unseen: Bools, reference_vectors: Floats, reference_labels: Column, seed: int = 0
+    vectors: Floats,
+    labels: Column,
+    unseen: Bools,
+    reference_vectors: Floats,
+    reference_labels: Column,
+    seed: int = 0,
+    *,
+    by_labels: bool = True,
 ) -> dict[str, Any]:
     """The chain as `rerank`, and the `reason`. Where they can be measured, also `scores` with and without it, its
     `gain` in mAP, why others were `refused`, and the threshold of a `match`.
 
     The reference photos are those that were trained on. A label-free step is chosen first, so that it stands alone in
-    a search that has no labelled set. Labels must then add to it, and show that held-out classes do not pay.
+    a search that has no labelled set. If `by_labels`, labels are then tried on top of it.
     """
     codes, count = _codes(pa.concat_arrays([text(labels), text(reference_labels)])), len(vectors)
     held = Photos(normalise(vectors)[0], codes[:count])
@@ -144,10 +160,11 @@ def choose_rerank(
     unseen = np.asarray(unseen, bool)
     judge = _Judge(held, unseen, references, seed)
     chain = judge.best([_chain(step) for step in _LABEL_FREE], "none", [judge.held_out])
-    if judge.held_out.unseen.any() and judge.catalogue.queries and (curve := vote_curve(held, references)):
-        steps = [f"labels:at={curve[0]:.3f},width={curve[1]:.3f},penalty={penalty}" for penalty in _PENALTIES]
-        before = [] if chain == "none" else [str(parse_chain(chain).without("keep"))]
-        chain = judge.best([_chain(*before, step) for step in steps], chain, [judge.held_out, judge.catalogue])
+    testable = by_labels and judge.held_out.unseen.any() and judge.catalogue.queries
+    if testable and (curve := vote_curve(held, references)):
+        before = [] if chain == "none" else [_unprotected(chain)]
+        with_labels = _chain(*before, f"labels:at={curve[0]:.3f},width={max(curve[1], 0.001):.3f}")
+        chain = judge.best([with_labels], chain, [judge.held_out, judge.catalogue])
 
     scores = {each: _means(judge.held_out.scores(each), judge.held_out.unseen) for each in ("none", chain)}
     choice = {"rerank": chain, "reason": _reason(judge, chain, scores), "scores": scores, "refused": judge.refused}
@@ -164,7 +181,23 @@ def choose_rerank(
 
 
 def _chain(*steps: str) -> str:
-    return str(parse_chain("+".join([*steps, _KEEP])))
+    return str(parse_chain("+".join([*steps, _PROTECTION])))
+
+
+def _unprotected(chain: str) -> str:
+    return str(parse_chain(chain).without("keep", "hold"))
+
+
+def _exposed(chain: str) -> str:
+    return chain if chain == "none" else f"{_unprotected(chain)}+keep:k=2"
+
+
+def _leads(trial: Trial, chain: str, other: str, margin: float) -> bool:
+    lead, classes = trial.gains(chain, other), np.unique(trial.labels, return_inverse=True)[1]
+    if len(lead) < 2 or lead.mean() < max(margin, _STANDARD_ERRORS * lead.std(ddof=1) / len(lead) ** 0.5):
+        return False
+    # The few classes that are held out whole supply most queries, and would pick the chain that suits them alone.
+    return other == "none" or bool(np.mean(np.bincount(classes, lead) / np.bincount(classes)) >= margin)
 
 
 def _reason(judge: _Judge, chain: str, scores: dict[str, dict[str, float]]) -> str:
@@ -177,8 +210,9 @@ def _reason(judge: _Judge, chain: str, scores: dict[str, dict[str, float]]) -> s
         f"It takes validation mAP@100 from {before['map@100']:.3f} to {after['map@100']:.3f} "
         f"(95% interval of the gain, over classes: {gain['low']:+.3f} to {gain['high']:+.3f})"
     ]
-    if "map@100/unseen" in before:
-        parts.append(f"changes it by {after['map@100/unseen'] - before['map@100/unseen']:+.3f} on held-out classes")
+    for group, classes in (("map@100/seen", "trained"), ("map@100/unseen", "held-out")):
+        if group in before:
+            parts.append(f"changes it by {after[group] - before[group]:+.3f} on {classes} classes")
     if judge.catalogue.queries:
         parts.append(f"changes it by {judge.catalogue.gains(chain).mean():+.3f} with the training photos as gallery")
-    return f"{'; '.join(parts)}."
+    return f"{'; '.join(parts)}. It cannot change recall@1, @5 or @10, or mP@5."

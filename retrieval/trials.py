@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from arcray.retrieval.arrays import Bools, Floats, Ints
-from arcray.retrieval.metrics import evaluate
+from arcray.retrieval.metrics import PROTOCOLS, evaluate
 from arcray.retrieval.search import Labelled, Ranker, Searcher
 from arcray.retrieval.shard import LocalShards
 from arcray.retrieval.vectors import ArrayVectors
 
-METRICS = ("map@100", "recall@1", "mp@5")
+REPORTED = tuple(dict.fromkeys(name for names in PROTOCOLS.values() for name in names))
+"""Every metric that a run on any data reports."""
 DEPTH = 100
 _QUERIES = 400
 _SPARSE_DRAWS = 4
@@ -30,10 +31,10 @@ class Photos:
         return Photos(self.vectors[rows], self.labels[rows])
 
 
-def scores_of(rows: Ints, asked: Ints, gallery: Ints, *, own: bool) -> Scores:
+def scores_of(rows: Ints, asked: Ints, gallery: Ints, *, own: bool, metrics: Sequence[str] = REPORTED) -> Scores:
     """A ranking's scores, from the labels of its queries and gallery. With `own`, the queries are in the gallery."""
     hits, relevant = gallery[rows] == asked[:, None], np.bincount(gallery)[asked] - own
-    return {name: evaluate(name, hits, relevant) for name in METRICS}
+    return {name: evaluate(name, hits, relevant) for name in metrics}
 
 
 def with_company(labels: Ints) -> Ints:
@@ -80,17 +81,17 @@ class Trial:
             parts = [each.scores(new, self._references) for each in self._searches]
             for chain in new:
                 self._scores[chain] = {
-                    name: np.concatenate([np.empty(0), *(part[chain][name] for part in parts)]) for name in METRICS
+                    name: np.concatenate([np.empty(0), *(part[chain][name] for part in parts)]) for name in REPORTED
                 }
 
     def scores(self, chain: str) -> Scores:
         self.run([chain])
         return self._scores[chain]
 
-    def gains(self, chain: str, base: str = "none") -> Floats:
-        """Each query's change in average precision."""
+    def gains(self, chain: str, base: str = "none", metric: str = "map@100") -> Floats:
+        """The change for each query."""
         self.run([chain, base])
-        return self._scores[chain]["map@100"] - self._scores[base]["map@100"]
+        return self._scores[chain][metric] - self._scores[base][metric]
 
 
 def among_themselves(held: Photos, unseen: Bools, references: Photos, rng: np.random.Generator) -> Trial:

@@ -104,7 +104,11 @@ class Validator:
         if collectives.rank() > 0:
             return None
         unseen = self._holdout.unseen[usable]
-        return choose_rerank(vectors, photos["label"], unseen, references, reference_photos["label"])
+        # The model of `init` may have trained on the held-out classes, and then nothing shows what new ones score.
+        by_labels = self._job.recipe.init is None
+        return choose_rerank(
+            vectors, photos["label"], unseen, references, reference_photos["label"], by_labels=by_labels
+        )
 
 
 def rerank_stage(job: Job) -> str | None:
