@@ -25,7 +25,7 @@ def measure(row: Row, *, ours: bool) -> Measured:
     """Each side gets a fresh process; ours with the allocator settings that arcray gives its workers."""
     spawn, in_worker = multiprocessing.get_context("spawn"), ours and row.group in ("step", "embed")
     with mock.patch.dict(os.environ, KEEP_HEAP_ENV if in_worker else {}), ProcessPoolExecutor(1, spawn) as pool:
-        found = pool.submit(row.measure, ours=ours).result()
+        found: Any = pool.submit(row.measure, ours=ours).result()
     return found if isinstance(found, Measured) else Measured(found)
 
 

@@ -124,21 +124,24 @@ def pointwise_gradient(
     return dx, sums.sum(0)
 
 
+def _whole_rows(name: str, width: int) -> dict[str, int]:
+    columns = triton.next_power_of_2(width)
+    return _TILES[name] | {"BC": columns, "BR": max(_TILES[name]["BR"], 1024 // columns)}
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The result in `dtype`, and each token's mean and reciprocal deviation."""
-    rows, width, tiles = x.shape[0] * x.shape[1], x.shape[2], _TILES["norm"]
+    rows, width, tiles = x.shape[0] * x.shape[1], x.shape[2], _whole_rows("norm", x.shape[2])
     y, statistics = torch.empty_like(x, dtype=dtype), x.new_empty(rows, 2, dtype=torch.float32)
     grid = (triton.cdiv(rows, tiles["BR"]),)
-    _norm[grid](x, weight, bias, y, statistics, rows, eps, width, BC=triton.next_power_of_2(width), **tiles)
+    _norm[grid](x, weight, bias, y, statistics, rows, eps, width, **tiles)
     return y, statistics
 
 
 def layer_norm_gradients(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, dskip: Tensor) -> list[Tensor]:
     """Of `x`, with `dskip` added, and of the weight and the bias."""
-    rows, width, tiles = len(statistics), x.shape[2], _TILES["norm_gradient"]
+    rows, width, tiles = len(statistics), x.shape[2], _whole_rows("norm_gradient", x.shape[2])
     parts = min(triton.cdiv(rows, tiles["BR"]), _PROGRAMS["norm_gradient"])
     dx, sums = torch.empty_like(x), statistics.new_empty(parts, 2, width)
-    _norm_gradient[(parts,)](
-        dy, x, weight, statistics, dskip, dx, sums, rows, width, BC=triton.next_power_of_2(width), **tiles
-    )
+    _norm_gradient[(parts,)](dy, x, weight, statistics, dskip, dx, sums, rows, width, **tiles)
     return [dx, *sums.sum(0)]

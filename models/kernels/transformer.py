@@ -11,8 +11,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import GELU, Attention, LayerNorm, Mlp, QuickGELU
+from timm.layers.activations import GELU
+from timm.layers.attention import Attention
 from timm.layers.drop import DropPath
+from timm.layers.mlp import Mlp
+from timm.layers.norm import LayerNorm
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
@@ -28,7 +31,7 @@ class _Half:
     """The number of heads, or the kind of GELU."""
     out: Any
     scale: nn.Module
-    drop_path: nn.Module | None = None
+    drop_path: Any = None
 
 
 def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
@@ -79,7 +82,7 @@ def _block(block: nn.Module, halves: tuple[_Half, _Half], x: Tensor, *others: ob
             if (gamma := getattr(half.scale, "gamma", None)) is not None:
                 out = gamma[:, None] * out[0], gamma * out[1]
             drops = isinstance(half.drop_path, DropPath) and half.drop_path.training
-            factor = half.drop_path(x.new_ones(len(x), 1, 1, dtype=torch.float32)) if drops else None  # type: ignore[misc]
+            factor = half.drop_path(x.new_ones(len(x), 1, 1, dtype=torch.float32)) if drops else None
             x = _Residual.apply(half, dtype, factor, x, half.norm.weight, half.norm.bias, *half.into, *out)
     return x
 
@@ -87,7 +90,7 @@ def _block(block: nn.Module, halves: tuple[_Half, _Half], x: Tensor, *others: ob
 def _gelu_kind(act: nn.Module) -> str:
     if type(act) is GELU or (type(act) is nn.GELU and act.approximate == "none"):
         return "exact"
-    return "quick" if type(act).__name__ == QuickGELU.__name__ else ""
+    return "quick" if type(act).__name__ == "QuickGELU" else ""  # each library has its own
 
 
 def _timm_halves(block: Any) -> tuple[_Half, _Half] | None:
@@ -103,7 +106,7 @@ def _timm_halves(block: Any) -> tuple[_Half, _Half] | None:
     )
 
 
-def _clip_halves(block: Any) -> tuple[_Half, _Half] | None:
+def _clip_halves(block: Any) -> tuple[_Half, _Half]:
     attn, mlp = block.attn, block.mlp
     return (
         _Half(block.ln_1, (attn.in_proj_weight, attn.in_proj_bias), attn.num_heads, attn.out_proj, block.ls_1),

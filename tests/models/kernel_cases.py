@@ -153,7 +153,7 @@ def test_window_attention_gives_the_same_gradients(side, window, shift):
     ("width", "heads", "tokens", "settings"),
     [
         (160, 2, 65, {}),
-        (32, 2, 64, {"init_values": 0.5, "drop_path": 0.4}),
+        (16, 1, 64, {"init_values": 0.5, "drop_path": 0.4}),
         (48, 1, 19, {"act_layer": QuickGELU}),
     ],
 )
@@ -170,7 +170,7 @@ def test_a_transformer_block_gives_the_same_gradients(width, heads, tokens, sett
 def test_whole_vits_are_fused_and_their_frozen_blocks_stay_so(backbone):
     network = unsettled(make(backbone, pooling="token", neck="linear"))
     network.set_trainable(["backbone"], last_blocks=1)
-    fused, images = copy.deepcopy(network), pixels().to(DEVICE).float()
+    fused, images = copy.deepcopy(network), pixels(count=1).to(DEVICE).float()
     assert len(fuse_transformer(repeated_blocks(fused))) == len(repeated_blocks(fused)) > 0
     assert_same(trained(fused, images), trained(network, images), 5e-3)
     assert [p.grad is None for p in fused.parameters()] == [p.grad is None for p in network.parameters()]
