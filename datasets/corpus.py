@@ -1,5 +1,6 @@
 """All training photos of a run in one table, and the part of it that each stage trains on."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 from arcray.core.errors import UserError, suggest
 from arcray.datasets.classes import Indices, encode_labels
 from arcray.datasets.holdout import Holdout, draw_holdout
-from arcray.datasets.manifest import Data
+from arcray.datasets.manifest import Data, constant, release_memory
 from arcray.datasets.references import row_groups
 from arcray.recipes.schema import Recipe, Stage
 
 UNNAMED = "data"
 """The domain of a data set that has no name."""
+_BATCH_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +81,17 @@ class Corpus:
     _stages: dict[object, StageData] = field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker needs one stage, and works it out faster than it would receive them all."""
-        return {**vars(self), "_stages": {}}
+        """A worker needs one stage, and works it out faster than it would receive them all.
+
+        Paths mostly repeat their folders, so compressed they spare the driver a second copy in Ray's object store.
+        """
+        sink = io.BytesIO()
+        with pa.ipc.new_stream(sink, self.table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+            writer.write_table(self.table, _BATCH_ROWS)
+        return {**vars(self), "table": pa.py_buffer(sink.getvalue()), "_stages": {}}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, table=pa.ipc.open_stream(state["table"]).read_all())
 
     def stage_data(self, stage: Stage) -> StageData:
         """Stages that train on the same photos share the result, so it must not be changed."""
@@ -136,7 +147,6 @@ def _balanced(passes: NDArray[np.float64], sizes: Indices, balance: float) -> ND
 
 def build_corpus(data: Sequence[Data], recipe: Recipe) -> Corpus:
     """Join the sets in the order of their names. The holdout depends on them, the seed and `recipe.validation` only."""
-    pa.default_memory_pool().release_unused()
     table = training_photos(data)
     data = _by_name(data)
     selections = Selections(_masks(data), named=data[0].name is not None)
@@ -162,14 +172,14 @@ def build_corpus(data: Sequence[Data], recipe: Recipe) -> Corpus:
     corpus = Corpus(table, holdout, classes, labels, selections, tuple(notes), row_groups(table["path"]))
     for stage in recipe.stages.values():
         corpus.stage_data(stage)  # so that a stage without enough classes fails now, not when its turn comes
+    release_memory()
     return corpus
 
 
 def training_photos(data: Sequence[Data]) -> pa.Table:
     """`Corpus.table` for these sets, without the cost of drawing a holdout."""
     _check_names(data)
-    # One chunk, because each `take` of a few rows would otherwise join them all again.
-    return pa.concat_tables(_prefixed(one) for one in _by_name(data)).combine_chunks()
+    return pa.concat_tables(_prefixed(one) for one in _by_name(data))
 
 
 def _by_name(data: Sequence[Data]) -> list[Data]:
@@ -191,7 +201,7 @@ def _prefixed(data: Data) -> pa.Table:
     columns = {name: data.train[name] for name in data.train.column_names}
     if data.name:
         columns |= {name: pc.binary_join_element_wise(data.name, columns[name], "/") for name in ("id", "label")}
-    return pa.table({**columns, "domain": pa.repeat(data.name or UNNAMED, len(data.train))})
+    return pa.table({**columns, "domain": constant(data.name or UNNAMED, data.train)})
 
 
 def _masks(data: Sequence[Data]) -> dict[str, NDArray[np.bool_]]:

@@ -1,13 +1,12 @@
 """The manifest: one Arrow table that lists a data set's photos, whatever layout they came in."""
 
 import os
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -25,7 +24,6 @@ SUBSET_PREFIX = "subset:"
 
 _STAT_THREADS = 16
 _STAT_ROWS = 2048
-_WAITING = 3  # seconds on the clock for each of work
 _PROBES = 50
 _MISSING = -1, -1
 _LISTED_FILES = 200_000
@@ -93,12 +91,7 @@ class Data:
         # A small slice would carry the whole table along to the workers.
         if count <= len(chosen) / 2 or not chosen[first : first + count].all():
             return self.manifest.select(IMAGE_COLUMNS).filter(mask)
-        # The corpus needs one chunk. The manifest takes the same one, so that millions of rows are held only once.
-        pa.default_memory_pool().release_unused()
-        bulk = self.manifest.slice(first, count).combine_chunks()
-        parts = [self.manifest.slice(0, first), bulk, self.manifest.slice(first + count)]
-        object.__setattr__(self, "manifest", pa.concat_tables(part for part in parts if len(part)))
-        return bulk.select(IMAGE_COLUMNS)
+        return self.manifest.select(IMAGE_COLUMNS).slice(first, count)  # millions of rows are held only once
 
 
 def image_table(ids: pa.Array, paths: pa.Array, labels: pa.Array | None = None) -> pa.Table:
@@ -107,10 +100,22 @@ def image_table(ids: pa.Array, paths: pa.Array, labels: pa.Array | None = None) 
     return pa.table([ids, paths, known], names=IMAGE_COLUMNS)
 
 
+def constant(text: str, table: pa.Table) -> pa.ChunkedArray:
+    """A column for `table`, whose chunks all share one piece of memory."""
+    lengths = [len(chunk) for chunk in table["path"].chunks]
+    longest = pa.repeat(text, max(lengths, default=0))
+    return pa.chunked_array([longest[:length] for length in lengths], pa.string())
+
+
 def join_splits(splits: Mapping[str, pa.Table]) -> pa.Table:
     """The manifest of these image tables. A flag column that only some have is null in the others."""
-    parts = [table.append_column("split", pa.repeat(split, len(table))) for split, table in splits.items()]
+    parts = [table.append_column("split", constant(split, table)) for split, table in splits.items()]
     return pa.concat_tables(parts, promote_options="default")
+
+
+def release_memory() -> None:
+    """Each pass over millions of rows leaves memory behind, which Arrow keeps for itself."""
+    pa.default_memory_pool().release_unused()
 
 
 def repeats(ids: pa.ChunkedArray) -> pa.StructArray:
@@ -134,8 +139,9 @@ def check_images(table: pa.Table, source: str) -> None:
     """Refuse a listed set that is empty, repeats an id, or points to the wrong place. Only a few files are probed."""
     if not len(table):
         raise UserError(f"{source} lists no images. Add a row for each photo.")
+    release_memory()
     repeated, collected = repeats(table["id"]), _collected.get()
-    pa.default_memory_pool().release_unused()  # reading and counting a long list leave as much again behind
+    release_memory()
     if collected is not None:
         collected.update((each["values"], each["counts"]) for each in repeated.to_pylist())
     elif len(repeated):
@@ -169,7 +175,7 @@ def survey_images(table: pa.Table, *, each_file: bool = False) -> Survey:
     listed = _listed_in_buckets(table["path"])
 
     def look(start: int) -> tuple[str, str, list[str]]:
-        ids, paths, labels = (np.asarray(table[name].slice(start, _STAT_ROWS)).tolist() for name in IMAGE_COLUMNS)
+        ids, paths, labels = (table[name].slice(start, _STAT_ROWS).to_pylist() for name in IMAGE_COLUMNS)
         files, inside = paths, []
         if "\0" in "".join(paths):  # which part of a file it is belongs to the photo, and not to its place
             files = list(map(file_of, paths))
@@ -177,25 +183,19 @@ def survey_images(table: pa.Table, *, each_file: bool = False) -> Survey:
         if listed is not None:
             known = zip(files, listed[start : start + _STAT_ROWS].tolist(), strict=True)
             found = [status if is_remote(file) else _size_and_time(file) for file, status in known]
+        elif inside:
+            distinct = list(set(files))
+            found = list(map(dict(zip(distinct, _sizes_and_times(distinct), strict=True)).__getitem__, files))
         else:
-            found = list(map(cache(_size_and_time) if inside else _size_and_time, files))
+            found = _sizes_and_times(files)
         if stats is not None:
             stats[start : start + _STAT_ROWS] = found
-        sizes, times = zip(*found, strict=True)
+        sizes, times = [size for size, _ in found], [time for _, time in found]
         missing = [path for path, size in zip(paths, sizes, strict=True) if size < 0]
         return fingerprint(ids, labels, sizes, *inside), fingerprint(paths, times), missing
 
-    # Threads hide the round trip of each stat on a network file system. Where nothing waits, they only get in each
-    # other's way.
-    starts, parts, waited = iter(range(0, len(table), _STAT_ROWS)), [], 0.0
-    for start in starts:
-        clock, work = time.perf_counter(), time.thread_time()
-        parts.append(look(start))
-        waited = max(0.0, waited + (time.perf_counter() - clock) - _WAITING * (time.thread_time() - work))
-        if waited > 0.5:
-            break
-    with ThreadPoolExecutor(_STAT_THREADS) as pool:
-        parts += pool.map(look, starts)
+    with ThreadPoolExecutor(_STAT_THREADS) as pool:  # more than cores, since a network file system makes them wait
+        parts = list(pool.map(look, range(0, len(table), _STAT_ROWS)))
     photos, missing = fingerprint([part[0] for part in parts]), [path for part in parts for path in part[2]]
     return Survey(fingerprint(photos, [part[1] for part in parts]), photos, missing, stats)
 
@@ -222,6 +222,17 @@ def _listed_in_buckets(paths: pa.ChunkedArray) -> NDArray[np.int64] | None:
     listed = np.zeros((len(paths), 2), np.int64)
     listed[remote] = found[np.asarray(pc.index_in(files, distinct))]
     return listed
+
+
+def _sizes_and_times(files: Sequence[str]) -> list[tuple[int, int]]:
+    """Of local files. Arrow asks for them all without the GIL, which threads would fight over at each `os.stat`."""
+    from pyarrow.fs import LocalFileSystem
+
+    try:
+        infos = LocalFileSystem().get_file_info(files)
+    except (OSError, ValueError):  # one that cannot be reached fails them all
+        return list(map(_size_and_time, files))
+    return [(info.size, info.mtime_ns) if info.is_file else _size_and_time(info.path) for info in infos]
 
 
 def _size_and_time(file: str) -> tuple[int, int]:

@@ -98,7 +98,7 @@ def check_length(length: int) -> None:
 
 def row_groups(paths: pa.ChunkedArray) -> NDArray[np.int64] | None:
     """Each image's Parquet row group, numbered as they first come, or -1. None if no image is in one."""
-    if not pc.any(pc.match_substring(paths, f"{_MARK}row=")).as_py():
+    if not pc.any(pc.match_substring_regex(paths, r"\x00#row=")).as_py():
         return None
     groups = pc.struct_field(pc.extract_regex(paths, r"(?s)^(?P<group>.*?\x00#row=\d+):"), "group")
     return np.asarray(pc.index_in(groups, pc.unique(groups).drop_null()).fill_null(-1), dtype=np.int64)

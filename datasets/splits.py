@@ -1,10 +1,11 @@
 """From the splits that a folder or table names to who queries whom."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from arcray.core.errors import UserError, suggest
 from arcray.datasets.classes import encode_labels, shuffled_ranks
@@ -40,11 +41,13 @@ def by_split(images: pa.Table, written: pa.ChunkedArray, source: str) -> dict[st
             photo = images["id"].filter(pc.equal(written, value))[0].as_py()
             raise UserError(f"{source}: {photo!r} has the unknown split {value!r}. {suggest(value, SPLIT_NAMES)}")
         spellings.setdefault(SPLIT_NAMES[value], []).append(value)
+    if len(spellings) == 1:
+        return dict.fromkeys(spellings, images)
     return {split: images.filter(pc.is_in(written, pa.array(values))) for split, values in spellings.items()}
 
 
-def arrange(splits: Mapping[str, pa.Table], source: str, seed: int, notes: Sequence[str] = ()) -> Data:
-    """The data set made of non-empty image tables, keyed by the values of `SPLIT_NAMES`."""
+def arrange(splits: dict[str, pa.Table], source: str, seed: int, notes: Sequence[str] = ()) -> Data:
+    """The data set made of non-empty image tables, keyed by the values of `SPLIT_NAMES`. It may empty `splits`."""
     said = list(notes)
     train = _labelled(splits["train"], source, said) if "train" in splits else next(iter(splits.values())).slice(0, 0)
     asking = [split for split in ("query", "test", "val") if split in splits]
@@ -55,7 +58,9 @@ def arrange(splits: Mapping[str, pa.Table], source: str, seed: int, notes: Seque
     if queries is None and gallery is None and seed == NO_DRAW:
         return Data(None, join_splits({"train": train}), notes=tuple(said))
     if queries is None and gallery is None:
-        train, queries = _draw_queries(train, seed)
+        is_query, batches = _draw_queries(train["label"], seed), train.to_batches()
+        del train, splits["train"]
+        train, queries = _parted(batches, is_query)
         said.append(
             f"{source} has no test split, so seed {seed} drew one: {len(queries):,} photos are queries against the "
             f"{len(train):,} that remain for training."
@@ -95,13 +100,23 @@ def _labelled(train: pa.Table, source: str, notes: list[str]) -> pa.Table:
     return train.filter(train["label"].is_valid())
 
 
-def _draw_queries(photos: pa.Table, seed: int) -> tuple[pa.Table, pa.Table]:
-    """Training photos and queries. The queries are spread over the classes, and each has a match in training."""
+def _draw_queries(labels: pa.ChunkedArray, seed: int) -> NDArray[np.bool_]:
+    """Which photos are queries. They are spread over the classes, and each has a match in training."""
     rng = np.random.default_rng(seed)
-    classes, _ = encode_labels(photos["label"])
+    classes, _ = encode_labels(labels)
     sizes = np.bincount(classes)
     offered = np.where(sizes > 1, np.ceil(sizes * _QUERY_SHARE), 0)
     candidates = np.flatnonzero(shuffled_ranks(classes, rng) < offered[classes])
-    is_query = np.zeros(len(photos), dtype=bool)
-    is_query[rng.permutation(candidates)[: min(round(len(photos) * _QUERY_SHARE), _MOST_QUERIES)]] = True
-    return photos.filter(~is_query), photos.filter(is_query)
+    is_query = np.zeros(len(labels), dtype=bool)
+    is_query[rng.permutation(candidates)[: min(round(len(labels) * _QUERY_SHARE), _MOST_QUERIES)]] = True
+    return is_query
+
+
+def _parted(batches: list[pa.RecordBatch], chosen: NDArray[np.bool_]) -> tuple[pa.Table, pa.Table]:
+    """The rows that are not `chosen`, and those that are. It empties `batches`, so that no row is held twice."""
+    others, taken = [], []
+    for part in np.split(chosen, np.cumsum([len(batch) for batch in batches[:-1]], dtype=np.int64)):
+        batch = batches.pop(0)
+        others.append(batch.filter(~part))
+        taken.append(batch.filter(part))
+    return pa.Table.from_batches(others), pa.Table.from_batches(taken)

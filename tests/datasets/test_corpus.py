@@ -70,6 +70,12 @@ def test_domains_share_the_cap():
     assert Counter(column(corpus, "domain", corpus.holdout.rows)) == {"small": 8, "big": 32}
 
 
+def test_a_corpus_travels_smaller_than_its_table():
+    corpus = build_corpus([training_set([4] * 500)], recipe(**NO_HOLDOUT))
+    sent = pickle.dumps(corpus)
+    assert len(sent) < corpus.table.nbytes / 2 and pickle.loads(sent).table == corpus.table
+
+
 def test_named_sets_are_disjoint_and_weighted():
     sets = [training_set([2, 2, 2], name="b", clean=4), training_set([1, 1], name="a")]
     corpus = pickle.loads(pickle.dumps(build_corpus(sets, recipe(**NO_HOLDOUT))))

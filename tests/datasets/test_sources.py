@@ -10,7 +10,7 @@ import pytest
 
 from arcray.core.errors import UserError
 from arcray.datasets.demo import DEMO_PHOTOS
-from arcray.datasets.manifest import images_fingerprint
+from arcray.datasets.manifest import image_table, images_fingerprint, survey_images
 from arcray.datasets.references import parse
 from arcray.datasets.sources import open_data, open_images, open_sets
 from tests.datasets.photos import class_names, write_photos
@@ -228,3 +228,15 @@ def test_imports_are_light():
         "print({'torch', 'ray', 'albumentations'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).strip() == b"set()"
+
+
+@pytest.mark.parametrize("odd", ["absent", "photo/inside", "loop", "n" * 300, ".", "link"])
+def test_a_survey_has_the_systems_own_sizes_and_times(tmp_path, odd):
+    (tmp_path / "photo").write_bytes(b"pixels")
+    (tmp_path / "link").symlink_to("photo")
+    (tmp_path / "loop").symlink_to("loop")
+    paths = [f"{tmp_path}/photo", f"{tmp_path}/{odd}"]
+    found = [Path(path).stat() if odd in (".", "link") or path == paths[0] else None for path in paths]
+    survey = survey_images(image_table(pa.array(["a", "b"]), pa.array(paths)), each_file=True)
+    assert survey.files.tolist() == [[each.st_size, each.st_mtime_ns] if each else [-1, -1] for each in found]
+    assert survey.missing == ([] if found[1] else paths[1:])
