@@ -106,11 +106,14 @@ class LocalCluster:
     def add_nodes(self, *resources):
         """One node for each dict, such as {"CPU": 2}. GPUs are only counted: they need not exist."""
         known = len(self.nodes)
-        for number, each in enumerate(resources, known):
+        for each in resources:
             settings = {"gcs_address": self.address, "num_cpus": each["CPU"], "num_gpus": each.get("GPU", 0)}
-            self.nodes.append(Node(settings, self.node_env, self.folder / f"node-{number}"))
+            self.nodes.append(Node(settings, self.node_env, self.folder / f"node-{secrets.token_hex(4)}"))
             self.nodes[-1].wait()  # two that start together take the same names for their sockets
         return self.nodes[known:]
+
+    def remove(self, node_id):
+        self.nodes.pop([node.id for node in self.nodes].index(node_id)).kill()
 
     def start(self, *command, env=None):
         """A driver on the head, attached through RAY_ADDRESS. Its `stdout` has both of its streams."""

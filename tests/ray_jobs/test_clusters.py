@@ -4,15 +4,19 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from arcray.core.storage import copy_files, open_read
 from arcray.retrieval.embeddings import open_embeddings
+from arcray.retrieval.search import rank
 from tests.clusters import ARCRAY, OWN_DISK, local_cluster, until
+from tests.retrieval.cases import embeddings_folder
 from tests.tiny import claimed, tiny_recipe, train_stages
 
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+SEARCHING = "_Host", "ALIVE"
 # A job's start without its work, and so without the seconds that torch takes to import.
 START = """
 import contextlib, json, pathlib, sys, time
@@ -33,6 +37,21 @@ def start(out=None, image="s3://shop/a.jpg", stay=0, **compute):
 
 for settings in json.loads(sys.argv[1]):
     start(**settings)
+"""
+# A search that waits, once its shards have their rows, until the file named first exists.
+PAUSED = """
+import os, sys, time
+from arcray.cli import main
+from arcray.ray_jobs.shards import ActorShards, Shard
+
+def each(shards, method, *args, go=sys.argv.pop(1), plain=ActorShards.each, **options):
+    while method is Shard.search and not os.path.exists(go):
+        print("> loaded", flush=True)
+        time.sleep(0.1)
+    return plain(shards, method, *args, **options)
+
+ActorShards.each = each
+main()
 """
 
 
@@ -56,9 +75,15 @@ def states(cluster):
 
 
 @pytest.fixture(scope="module")
-def two_nodes(s3):
-    with local_cluster({"CPU": 2}, {"CPU": 2}) as cluster:
+def head(s3):
+    with local_cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def two_nodes(head):
+    head.add_nodes(*[{"CPU": 2}] * (2 - len(head.nodes)))
+    return head
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +138,19 @@ def test_paths_that_another_node_lacks_are_refused(two_nodes, tmp_path):
     assert output.startswith(f"UserError: {OWN_DISK / 'out'} is not shared with node")
     assert "a.jpg is missing or different on node" in image and two_nodes.nodes[1].id[:8] in image
     assert [file.name for file in tmp_path.iterdir()] in ([], [".lock"])
+
+
+def test_a_search_goes_on_without_a_node(two_nodes, tmp_path):
+    sets, go, out = np.random.default_rng(0).normal(size=(2, 20, 8)), tmp_path / "go", tmp_path / "found.parquet"
+    folders = [embeddings_folder(tmp_path / name, vectors) for name, vectors in zip("qg", sets, strict=True)]
+    job = two_nodes.start(sys.executable, "-c", PAUSED, go, "search", *folders, "--out", out, "--k", 5)
+    assert "> loaded\n" in job.stdout
+    host = until(lambda: [each for each in two_nodes.actors() if (each["class_name"], each["state"]) == SEARCHING])[0]
+    two_nodes.remove(host["node_id"])
+    go.touch()
+    output = job.communicate(timeout=240)[0]
+    assert job.returncode == 0 and "Starting another" in output, output
+    assert pq.read_table(out)["id"].to_pylist() == [f"g{row}" for row in rank(*sets, 5).rows.flat]
 
 
 def test_a_job_scales_from_zero_and_back(shop, model, photos):
