@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from arcray.retrieval.arrays import Floats
+from arcray.retrieval.engine import HALF_SPAN
 from arcray.retrieval.ranking import Ranking
 
-_SPAN = 2**19
-"""Gallery rows whose scores are held at once, for a batch of queries."""
 _TILE = 2**14
 """Gallery rows whose scores stay in the cache."""
 _GROUP = 16
@@ -34,7 +33,7 @@ class HalfEngine:
         rough = exact.bfloat16()
         boosts = None if offsets is None else torch.tensor(offsets).bfloat16()
         asked = rough.T.contiguous()
-        spans = [self._best_of_span(asked, boosts, start, k) for start in range(0, len(self._rough), _SPAN)]
+        spans = [self._best_of_span(asked, boosts, start, k) for start in range(0, len(self._rough), HALF_SPAN)]
         scores, places = torch.cat([scores for scores, _ in spans], 1).float().topk(k)
         rows = torch.cat([rows for _, rows in spans], 1).gather(1, places)
 
@@ -46,7 +45,7 @@ class HalfEngine:
         return Ranking(rows.numpy(), (scores + 1.02 * (error + _ROUNDING * rounded)).numpy())
 
     def _best_of_span(self, asked: Tensor, boosts: Tensor | None, start: int, k: int) -> tuple[Tensor, Tensor]:
-        gallery, count = self._rough[start : start + _SPAN], asked.shape[1]
+        gallery, count = self._rough[start : start + HALF_SPAN], asked.shape[1]
         height = -(-len(gallery) // _GROUP**2) * _GROUP**2
         # Kept between calls, since faulting in fresh pages would cost as much as the product.
         scores = self._scores.resize_(height, count)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from arcray.retrieval.arrays import Floats, Ints
-from arcray.retrieval.engine import FaissEngine, is_small
+from arcray.retrieval.engine import HALF_SPAN, FaissEngine, is_small
 from arcray.retrieval.ranking import Ranking, merge
 from arcray.retrieval.rerank import SOFT_PENALTY, Classes, Votes, soft_scores
 from arcray.retrieval.vectors import VectorSource, read_into
@@ -28,7 +28,9 @@ _SPARE_CANDIDATES = 4
 _CANDIDATES_AT_ONCE = 2**21
 _CACHED_VALUES = 2**17
 _HALF_QUERIES = 256  # in a batch; fewer in all do not repay the bfloat16 copy
-_HALF_ROWS_PER_CANDIDATE = 16
+_HALF_FEWEST = 16  # a product with fewer queries at once is no faster in bfloat16
+# Each candidate of that engine costs as much as it saves on so many rows, and then on so many more values.
+_CANDIDATE_ROWS, _CANDIDATE_VALUES = 16, 24_000
 
 Rescore = Callable[[Ints, Ints], Floats]
 """Exact scores [n, width], from n query numbers and their rows [n, width]."""
@@ -97,11 +99,13 @@ class CpuIndex:
         return Ranking(best.rows + self._start, best.scores)
 
     def _half_engine(self, queries: int, k: int) -> "HalfEngine | None":
-        """The bfloat16 engine, once the work so far repays its start."""
+        """The bfloat16 engine, if it is the faster for this search, and the work so far repays its start."""
         self._asked += queries
-        if len(self._matrix) < _HALF_ROWS_PER_CANDIDATE * _half_width(k, self._matrix.shape[1]) or self._engine.on_gpu:
+        rows, dim = self._matrix.shape
+        least_rows = _half_width(k, dim) * (_CANDIDATE_ROWS + _CANDIDATE_VALUES / dim)
+        if queries < _HALF_FEWEST or min(rows, HALF_SPAN) < least_rows or self._engine.on_gpu:
             return None
-        worth_importing = "torch" in sys.modules or not is_small(self._asked, self._whole_set, self._matrix.shape[1])
+        worth_importing = "torch" in sys.modules or not is_small(self._asked, self._whole_set, dim)
         if not self._half and self._asked >= _HALF_QUERIES and worth_importing and _has_bfloat16():
             from arcray.retrieval.cpu_engine import HalfEngine
 

@@ -11,9 +11,10 @@ from arcray.retrieval.vectors import ArrayVectors, normalise
 
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
-    monkeypatch.setattr("arcray.retrieval.cpu_engine._SPAN", 2**15)
+    monkeypatch.setattr("arcray.retrieval.cpu_engine.HALF_SPAN", 2**15)
     monkeypatch.setattr("arcray.retrieval.cpu_engine._TILE", 2**12)
     monkeypatch.setattr("arcray.retrieval.cpu_index._HALF_QUERIES", 16)
+    monkeypatch.setattr("arcray.retrieval.cpu_index._CANDIDATE_VALUES", 0)
 
 
 def vectors(rng, count, dim):
@@ -21,11 +22,12 @@ def vectors(rng, count, dim):
 
 
 @pytest.mark.parametrize(("dim", "spread"), [(2, None), (33, None), (33, 1), (33, 0.01)])
-def test_no_row_exceeds_its_bound(dim, spread):
+@pytest.mark.parametrize("k", [40, 300])
+def test_no_row_exceeds_its_bound(dim, spread, k):
     rng = np.random.default_rng(dim)
     queries, gallery = vectors(rng, 20, dim), vectors(rng, 2**15 + 9, dim)
     offsets = None if spread is None else -rng.uniform(0, spread, len(gallery)).astype(np.float32)
-    found = HalfEngine(gallery, None).candidates(queries, offsets, 40)
+    found = HalfEngine(gallery, None).candidates(queries, offsets, k)
     scores = queries.astype(float) @ gallery.T + (0 if offsets is None else offsets)
     assert (np.take_along_axis(scores, found.rows, 1) <= found.scores).all()
     assert (found.scores[:, 0] - scores.max(1) < 0.05).all()
@@ -49,6 +51,9 @@ def test_bfloat16_changes_no_bit_and_leaves_only_near_duplicates_to_faiss(monkey
         asked.clear()
         found = [searcher.nearest(queries, k)]
         assert 0 < asked[0] <= 3 if bfloat16 else asked[0] == 40
+        asked.clear()
+        found.append(searcher.nearest(queries[20:21], k))
+        assert asked == [1]
         searcher.shards.each(Shard.set_votes, votes)
         return [*found, searcher.nearest(queries, k, offsets=True), searcher.soft(queries, labels, k, None)]
 
