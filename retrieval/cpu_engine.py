@@ -64,7 +64,7 @@ class HalfEngine:
 
 
 def _quartered(scores: Tensor) -> Tensor:
-    return scores.unflatten(0, (-1, 4)).amax(1)
+    return scores.view(-1, 4, scores.shape[1]).amax(1)
 
 
 def _top(levels: list[Tensor], k: int) -> tuple[Tensor, Tensor]:
