@@ -6,6 +6,7 @@ import torch
 from arcray.core.errors import UserError
 from arcray.core.storage import copy_files
 from arcray.models.head_store import head_labels
+from arcray.training import validation
 from tests.tiny import claimed, learnt, tiny_recipe, train_stages
 
 
@@ -46,6 +47,13 @@ def test_the_network_and_the_centres_of_known_labels_carry_over(photos, old, tmp
 def test_new_head_forgets_the_centres_and_frees_their_number(photos, old, tmp_path):
     new = finished(photos, tmp_path, f"init={old}", "loss.sub_centers=1", "stages.one={new_head: true, size: 48}")
     assert learnt(new.folder.path, sub_centers=1)["centres"].shape[:2] == (9, 1)
+
+
+def test_classes_that_the_old_model_may_know_do_not_calibrate_labels(photos, old, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(validation, "choose_rerank", lambda *photos, by_labels: asked.append(by_labels))
+    finished(photos, tmp_path, f"init={old}", "validation.classes=0.25", "search.rerank=auto")
+    assert asked == [False]
 
 
 def test_a_run_is_tied_to_the_model_and_not_to_its_place(photos, old, tmp_path):
