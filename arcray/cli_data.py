@@ -78,8 +78,7 @@ def audit(
         if len(table):
             rows = ([str(cell) for cell in row.values()] for row in table.slice(0, _EXAMPLES).to_pylist())
             show(table.column_names, rows, figures=False)
-    if done.manifest is not None:
-        print(f"\nThe cleaned data: --data {done.manifest}")
+    print(f"\nThe cleaned data: --data {done.manifest}")
 
 
 @app.command()

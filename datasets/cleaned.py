@@ -8,7 +8,7 @@ from arcray.core.progress import say
 from arcray.core.sheets import write_table_sheet
 from arcray.core.storage import Location, atomic_file
 from arcray.datasets.manifest import Data
-from arcray.datasets.references import files_of
+from arcray.datasets.references import files_of, places_of
 
 Changes = tuple[pa.Array, pa.Array]
 """Keys, and the label for each."""
@@ -16,24 +16,18 @@ Changes = tuple[pa.Array, pa.Array]
 _BOX = r"\x00#box=(?P<left>[^,]+),(?P<top>[^,]+),(?P<right>[^,]+),(?P<bottom>.+)$"
 
 
-def write_cleaned(data: Data, folder: Location, photos: Changes, classes: Changes) -> Location | None:
-    """Relabel training `photos` by id, where null leaves one out; then rename `classes`, in every split.
-
-    Returns the manifest, or None if no table can name these photos.
-    """
+def write_cleaned(data: Data, folder: Location, photos: Changes, classes: Changes) -> Location:
+    """Relabel training `photos` by id, where null leaves one out; then rename `classes`, in every split."""
     exact, sheet = folder / "manifest.parquet", folder / "manifest.csv"
-    for stale in (exact, sheet):
-        stale.unlink(missing_ok=True)
     table = _expressible(data)
-    if pc.any(pc.match_substring_regex(table["path"], r"\x00#(bytes|row|bad)=")).as_py():
-        say("A table cannot list photos inside shards, so there is no manifest. Audit the loose photos to get one.")
-        return None
     found = pc.index_in(table["id"], photos[0])
     judged = pc.and_(found.is_valid(), pc.equal(table["split"], "train"))
     labels = pc.if_else(judged, photos[1].take(found), table["label"])
     columns = {name: table[name] for name in ("id", "path", "label", "split", "domain") if name in table.column_names}
     columns["path"] = files_of(table["path"])
     columns["label"] = pc.coalesce(classes[1].take(pc.index_in(labels, classes[0])), labels)
+    if (places := places_of(table["path"])).null_count < len(places):
+        columns["in_shard"] = places
     boxes = pc.extract_regex(table["path"], _BOX)
     if boxes.null_count < len(boxes):
         columns |= {side.name: pc.struct_field(boxes, side.name).cast(pa.float64()) for side in boxes.type}

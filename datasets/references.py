@@ -24,6 +24,8 @@ MAX_FILE_BYTES = 2**30
 _MARK = "\0#"
 _SCHEMES = ("s3://", "gs://")
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e[+-]?\d+)?|-?inf"
+PLACE = r"bytes=\d{1,18}\+\d{1,18}|row=\d{1,9}:\d{1,18}:[^\x00]*|bad=[^\x00]+"
+"""Where an image is in its shard."""
 _FORM = re.compile(
     r"([^\0]*)(?:\0#bytes=(\d{1,18})\+(\d{1,18})|\0#row=(\d{1,9}):(\d{1,18}):([^\0]*)|\0#bad=([^\0]+))?"
     rf"(?:\0#box=((?:(?:{_NUMBER}),){{3}}(?:{_NUMBER})))?"
@@ -84,6 +86,16 @@ def are_remote(paths: pa.ChunkedArray) -> NDArray[np.bool_]:
 
 def files_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.list_element(pc.split_pattern(paths, _MARK, max_splits=1), 0)
+
+
+def places_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Null for a whole file."""
+    return pc.struct_field(pc.extract_regex(paths, rf"\x00#(?P<place>{PLACE})"), "place")
+
+
+def with_places(files: pa.ChunkedArray, places: pa.ChunkedArray) -> pa.ChunkedArray:
+    """An empty place means the whole file."""
+    return pc.if_else(pc.equal(places, ""), files, pc.binary_join_element_wise(files, places, _MARK))
 
 
 def faults(paths: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -13,7 +13,7 @@ from arcray.core.progress import say
 from arcray.core.storage import Location, locate
 from arcray.core.tables import LABEL_HEADERS, SPOILT, Source, TableFile
 from arcray.datasets.manifest import SUBSET_PREFIX, Data, check_images, image_table
-from arcray.datasets.references import with_boxes
+from arcray.datasets.references import PLACE, with_boxes, with_places
 from arcray.datasets.splits import SPLIT_NAMES, arrange, by_split
 
 MAX_DOMAINS = 100
@@ -26,6 +26,7 @@ _HEADERS = {
     ),
     "label": LABEL_HEADERS,
     "id": ("id", "image_id"),
+    "in_shard": ("in_shard",),
     "split": ("split", "subset", "set", "partition", "evaluation_status"),
     "is_query": ("is_query",),
     "is_gallery": ("is_gallery",),
@@ -176,6 +177,11 @@ def _images(cells: _Cells, source: Source) -> pa.Table:
         start = pc.if_else(absolute, "", f"{folder}/") if pc.any(absolute).as_py() else f"{folder}/"
         paths = pc.binary_join_element_wise(start, written, "")
     ids = table["id"] if cells.has("id") else written
+    if cells.has("in_shard"):
+        places = table["in_shard"]
+        faulty = pc.invert(pc.match_substring_regex(places, f"^({PLACE})?$"))
+        cells.refuse(faulty, "an in_shard that is not as the audit wrote it, such as bytes=1536+48211")
+        paths = with_places(paths, places)
     if sides := _box(cells):
         paths = with_boxes(paths, *sides)
         if not cells.has("id"):  # one photo can show several objects

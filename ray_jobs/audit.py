@@ -56,8 +56,8 @@ class Audit:
     merges: pa.Table
     """The columns of `merges.csv`."""
     out: Location
-    manifest: Location | None
-    """The cleaned data set; None if its photos are inside shards."""
+    manifest: Location
+    """The cleaned data set."""
 
 
 class _AroundTheNeck(Leaf):

@@ -3,10 +3,12 @@ import csv
 import pyarrow as pa
 import pytest
 
+from arcray.core.errors import UserError
 from arcray.datasets.cleaned import write_cleaned
 from arcray.datasets.manifest import Data, image_table, join_splits
-from arcray.datasets.references import in_span
+from arcray.datasets.references import at_fault, in_cells, in_span, parse, with_box
 from arcray.datasets.sources import open_data
+from arcray.datasets.splits import NO_DRAW
 from tests.datasets.photos import picture, save
 
 
@@ -34,8 +36,20 @@ def test_the_manifest_reads_back_with_only_the_changes(tmp_path, searched):
     assert open_data(tmp_path / "manifest.csv", 0).train["path"] == cleaned.train["path"]
 
 
-def test_photos_inside_shards_leave_no_manifest(tmp_path):
-    (tmp_path / "manifest.parquet").touch()
-    table = image_table(pa.array(["a"]), pa.array([in_span("/shard.tar", 512, 9)]), pa.array(["x"]))
-    assert write_cleaned(Data(None, join_splits({"train": table})), tmp_path, changes(), changes()) is None
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("name", ["manifest.parquet", "manifest.csv"])
+def test_photos_inside_shards_keep_their_places(tmp_path, name):
+    shard = tmp_path / "shard"
+    shard.touch()
+    file = str(shard)
+    cell = in_cells(file, pa.array([3]), pa.array([17]), "image")[0].as_py()
+    paths = [with_box(in_span(file, 512, 9), (1.0, 2.0, 30.0, 20.0)), cell, at_fault(file, "truncated"), file, file]
+    table = image_table(pa.array([*"abcde"]), pa.array(paths), pa.array([*"vwxyz"]))
+    write_cleaned(Data(None, join_splits({"train": table})), tmp_path, changes(e=None), changes())
+    read = open_data(tmp_path / name, NO_DRAW).train["path"].to_pylist()
+    assert list(map(parse, read)) == list(map(parse, paths[:4]))
+
+
+def test_a_spoilt_place_is_refused(tmp_path):
+    (tmp_path / "list.csv").write_text("path,label,in_shard\ns.tar,x,bytes=512")
+    with pytest.raises(UserError, match=r"row 1 .* in_shard"):
+        open_data(tmp_path / "list.csv", 0)
