@@ -24,7 +24,7 @@ def _arithmetic(config: Model, stage: Stage) -> int:
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         network = build_network(config, stage.geometry, pretrained=False).eval()
         network(torch.empty(1, 3, stage.size, stage.size, dtype=torch.uint8))
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def _unlikeness(config: Model, stage: Stage, other_config: Model, other_stage: Stage) -> tuple[bool, bool, float]:
