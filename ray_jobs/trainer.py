@@ -41,7 +41,7 @@ class _LocalTrainer(TorchTrainer):
 
 
 def _work(config: dict[str, Any]) -> None:
-    job, events, placement = ray.get(config["job"]), config["events"], config["placement"]
+    (job, lookout), events, placement = ray.get(config["work"]), config["events"], config["placement"]
     torch.set_num_threads(placement.threads)
     device = ray.train.torch.get_device()
     if device.type == "cuda":
@@ -56,7 +56,7 @@ def _work(config: dict[str, Any]) -> None:
     feed = partial(stream, consumers=config["feeds"])
     try:
         for name in config["stages"]:
-            StageLoop(job, Worker(device, feed, report, config["lookout"]), name).run()
+            StageLoop(job, Worker(device, feed, report, lookout), name).run()
     except Exception as error:
         if isinstance(ours := explained(error), ArcrayError):
             events.put(pickle.dumps(ours))
@@ -120,7 +120,8 @@ def _attempt(job: Job, stages: Sequence[str], cluster: Cluster, lookout: Lookout
     placement, failures = cluster.place(), list[Exception]()
     backend = "nccl" if cluster.on_gpu else "gloo"
     with scratch_folder() as scratch, _relaying(monitor, failures) as events:
-        config = {"job": ray.put(job), "stages": stages, "events": events, "placement": placement, "lookout": lookout}
+        # Ray Train's controller unpickles this, so what would make it import torch goes by reference.
+        config = {"work": ray.put((job, lookout)), "stages": stages, "events": events, "placement": placement}
         meet: Any = FileConfig(backend, f"file://{scratch}/store") if cluster.loopback else TorchConfig(backend)
         trainer = (_LocalTrainer if cluster.private else TorchTrainer)(
             _work,
