@@ -25,7 +25,9 @@ from benchmarks.search import RandomVectors
 
 _STAGE = Stage(size=32, epochs=1, batch_size=128)
 _MODEL = Model(backbone="timm:test_vit", pretrained=False, pooling="token", neck="linear", dim=64)
-_TRAINED, _EMBEDDED, _QUERIES, _GALLERY, _LONG_MANIFEST = 3_000, 4_000, 10_000, 100_000, 4_000_000
+_TRAINED, _EMBEDDED, _LONG_MANIFEST = 3_000, 4_000, 4_000_000
+# Just past the size at which a search may import torch, whose 550 MiB would otherwise look like growth.
+_QUERIES, _GALLERY = 10_000, 250_000
 _CLASSES, _PHOTOS_IN_A_CLASS = 100, 20  # the first for the tenfold runs, the second as in GLDv2
 _SHARD_GIB = 0.05
 _MOST_TIME, _FIRST_BATCH_SECONDS, _DRIVER_MIB = 12, 60, 2048
@@ -119,8 +121,8 @@ def main() -> None:
     jobs: dict[str, tuple[Callable[[Path, int], Words], int]] = {
         "train": (_train, _TRAINED),
         "embed": (_embed, _EMBEDDED),
-        "queries": (lambda folder, size: _search(folder, size, _GALLERY // 4), _QUERIES),
-        "gallery": (lambda folder, size: _search(folder, _QUERIES // 4, size), _GALLERY),
+        "queries": (lambda folder, size: _search(folder, size, _GALLERY), _QUERIES),
+        "gallery": (lambda folder, size: _search(folder, _QUERIES, size), _GALLERY),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling")
     parser.add_argument("--only", action="append", choices=[*jobs, "manifest"], help="queries and gallery are searches")
@@ -137,7 +139,7 @@ def main() -> None:
     if "manifest" in wanted:
         seconds, mib = first_batch(rows := round(_LONG_MANIFEST * arguments.scale))
         print(
-            f"{rows:,} rows: the first batch after {seconds:.1f} s (limit {_FIRST_BATCH_SECONDS}), with the driver at "
+            f"{rows:,} rows: the first step after {seconds:.1f} s (limit {_FIRST_BATCH_SECONDS}), with the driver at "
             f"{mib:,.0f} MiB at most (limit {_DRIVER_MIB:,})."
         )
 
