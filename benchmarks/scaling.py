@@ -41,7 +41,8 @@ from arcray.training import job, monitor
 def show(self, event, seen=[]):
     if isinstance(event, job.StepsDone) and not seen:
         seen.append(event)
-        print(time.time(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], flush=True)
+        peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+        print(time.time(), (1 - event.feed_wait) / event.images_per_second, peak, flush=True)
         os.kill(os.getpid(), signal.SIGINT)
 
 monitor.Monitor.show = show
@@ -105,16 +106,16 @@ def measure(prepare: Callable[[Path, int], Words], size: int) -> tuple[float, fl
         return time.perf_counter() - started, peak
 
 
-def first_batch(rows: int) -> tuple[float, float]:
-    """Seconds from the command to the end of its first step, and the driver's peak resident MiB by then."""
+def first_batch(rows: int) -> tuple[float, float, float]:
+    """Seconds from the command to its first batch and to the end of that step, and the driver's peak resident MiB."""
     with tempfile.TemporaryDirectory() as folder:
         words, started = _train(Path(folder), rows, rows // _PHOTOS_IN_A_CLASS), time.time()
         command = [sys.executable, "-c", _UNTIL_THE_FIRST_STEP, *map(str, words)]
         done = subprocess.run(command, capture_output=True, text=True)
     if not done.stdout.strip():
         raise RuntimeError(f"train failed:\n{done.stderr}")
-    reached, kib = map(float, done.stdout.split()[:2])
-    return reached - started, kib / 2**10
+    stepped, for_each_image, kib = map(float, done.stdout.split()[:3])
+    return stepped - started - for_each_image * _STAGE.batch_size, stepped - started, kib / 2**10
 
 
 def main() -> None:
@@ -137,10 +138,10 @@ def main() -> None:
         print(f"{name:<10}{size:>10,}{times}{mib:>10,.0f}{more_mib:>10,.0f}{more_mib / mib:>7.2f}x", flush=True)
     print(f"Time may grow {_MOST_TIME}-fold, and memory should stay flat.")
     if "manifest" in wanted:
-        seconds, mib = first_batch(rows := round(_LONG_MANIFEST * arguments.scale))
+        seconds, stepped, mib = first_batch(rows := round(_LONG_MANIFEST * arguments.scale))
         print(
-            f"{rows:,} rows: the first step after {seconds:.1f} s (limit {_FIRST_BATCH_SECONDS}), with the driver at "
-            f"{mib:,.0f} MiB at most (limit {_DRIVER_MIB:,})."
+            f"{rows:,} rows: the first batch after {seconds:.1f} s (limit {_FIRST_BATCH_SECONDS}) and its step after "
+            f"{stepped:.1f} s, with the driver at {mib:,.0f} MiB at most (limit {_DRIVER_MIB:,})."
         )
 
 

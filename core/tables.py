@@ -54,6 +54,11 @@ class Source:
             raise UserError(f"{self.path}: #{self.part} picks photos to embed, but here the whole is used. Remove it.")
 
 
+def release_memory() -> None:
+    """Each pass over millions of rows leaves memory behind, which Arrow keeps for itself."""
+    pa.default_memory_pool().release_unused()
+
+
 def spelling(place: PathLike) -> str:
     return os.fspath(place) if isinstance(place, os.PathLike) else str(place)
 

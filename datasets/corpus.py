@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from arcray.core.errors import UserError, suggest
+from arcray.core.tables import release_memory
 from arcray.datasets.classes import Indices, encode_labels
 from arcray.datasets.holdout import Holdout, draw_holdout
-from arcray.datasets.manifest import Data, constant, release_memory
+from arcray.datasets.manifest import Data, constant
 from arcray.datasets.references import row_groups
 from arcray.recipes.schema import Recipe, Stage
 

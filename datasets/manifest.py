@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from arcray.core.errors import UserError, suggest
 from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import Location, locate, stat_many
+from arcray.core.tables import release_memory
 from arcray.datasets.references import are_remote, file_of, files_of, is_remote, shown
 
 IMAGE_COLUMNS = ["id", "path", "label"]
@@ -111,11 +112,6 @@ def join_splits(splits: Mapping[str, pa.Table]) -> pa.Table:
     """The manifest of these image tables. A flag column that only some have is null in the others."""
     parts = [table.append_column("split", constant(split, table)) for split, table in splits.items()]
     return pa.concat_tables(parts, promote_options="default")
-
-
-def release_memory() -> None:
-    """Each pass over millions of rows leaves memory behind, which Arrow keeps for itself."""
-    pa.default_memory_pool().release_unused()
 
 
 def repeats(ids: pa.ChunkedArray) -> pa.StructArray:

@@ -9,6 +9,7 @@ from functools import partial
 from arcray.core.compute import DEFAULT_WAIT, Compute, Device
 from arcray.core.errors import UserError
 from arcray.core.storage import Location, PathLike
+from arcray.core.tables import release_memory
 from arcray.ray_jobs.shards import actor_shards
 from arcray.retrieval.arrays import Ints
 from arcray.retrieval.embeddings import open_together
@@ -128,6 +129,7 @@ def search_many(
     once = used == {"none"} and narrowing.takes_all_of(searched.count) and asked.count * max(k, 256) <= 2**22
     settings = [k, sorted(used), threshold, min_score, one_per_label, repr(where), approximation]
     unmatched = dict.fromkeys(paths, 0)
+    release_memory()
     with (
         journal(next(iter(paths.values())), sets, settings) as parts,
         actor_shards(held, shards, compute, memory, once=once) as actors,
