@@ -26,14 +26,12 @@ from arcray.core.storage import (
     remove_tree,
     write_record,
 )
-from arcray.core.tables import source_of
-from arcray.datasets.gldv2 import is_gldv2_split
 from arcray.datasets.manifest import Data, images_fingerprint
 from arcray.datasets.pack_index import INDEX, RECORD, description, read_index
 from arcray.datasets.packing import PARTS, Shard, ShardBlocks, part_of, plan_shards
 from arcray.datasets.references import faults
 from arcray.datasets.row_groups import read_parquet
-from arcray.datasets.sources import open_data
+from arcray.datasets.sources import is_one_split, open_data
 from arcray.datasets.splits import NO_DRAW
 from arcray.datasets.tally import MAX_UNREADABLE_SHARE, Tally
 from arcray.ray_jobs.chores import load_all, open_any
@@ -102,10 +100,10 @@ def pack(
 
 def _open(data: PathLike) -> Data:
     """Labelled photos must open as a data set, or a pack would lose their splits and train on the queries."""
-    found, source = open_any(data, NO_DRAW), source_of(data)
+    found = open_any(data, NO_DRAW)
     manifest = found.manifest
     lost = manifest["split"].null_count and manifest["label"].null_count < len(manifest)
-    return open_data(data, NO_DRAW) if lost and not (source.part or is_gldv2_split(source.path)) else found
+    return open_data(data, NO_DRAW) if lost and not is_one_split(data) else found
 
 
 def _inputs(source: Data) -> str:
