@@ -24,7 +24,7 @@ Block = dict[str, NDArray[Any]]
 BLOCK_BYTES = 150 * 2**20
 _FEWEST_BLOCKS = 8
 _FEWEST_IMAGES = 32
-_MOST_IMAGES = 4096
+_MOST_IMAGES = 1024  # the first batch waits for a whole block
 
 
 class Blocks(Protocol):
