@@ -1,5 +1,6 @@
 """One worker's way through one stage. Every recipe runs on this loop."""
 
+import math
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -23,8 +24,9 @@ from arcray.training.stages import opening_head, opening_network, seed_for
 from arcray.training.step import TrainStep
 from arcray.training.validation import Validator, rerank_stage
 
-# Reading the tallies makes the host wait for the device, so it happens once in this many quick steps.
-_QUICK_STEPS_BETWEEN_REPORTS = 25
+# Reading the tallies makes the host wait for the device, so it happens once in this many quick steps. A preemption
+# notice is seen only then, so slow steps are counted by the clock.
+_QUICK_STEPS_BETWEEN_REPORTS, _SECONDS_BETWEEN_REPORTS = 25, 10
 _STEPS_THAT_REPAY_COMPILING = 2000
 MAX_SKIPPED_STEPS = 3
 """Non-finite steps that stop the run, unless a whole report passes without one in between."""
@@ -65,7 +67,7 @@ class StageLoop:
         self._validator = Validator(job, worker, name, network)
         saved = newest_sound(job, worker, name)
         self._state = restore_checkpoint(saved, self._step, self._labels) if saved else StageState()
-        self._report_every = _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
+        self._report_every = self._rarest = _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
         self._saver, self._recent_skips = Saver(job, worker, name, self._step, self._labels), 0
         self._tally = Tally(len(data.rows), "training photos")
         self._tally.add(self._state.step * stage.batch_size, self._state.unreadable)
@@ -111,9 +113,12 @@ class StageLoop:
         state = self._state
         loss, skipped, own_failures = self._step.tallies.tolist()
         self._step.tallies.zero_()
-        now = time.monotonic()
-        pooled = collectives.gather_objects((window, own_failures, self._saver.need()))
-        windows, failures, needs = zip(*pooled, strict=True)
+        pooled = collectives.gather_objects(
+            (window, time.monotonic() - window.started, own_failures, self._saver.need())
+        )
+        windows, spans, failures, needs = zip(*pooled, strict=True)
+        seconds = max(spans)  # the same on every worker, since they must report at the same step
+        self._report_every = min(self._rarest, math.ceil(window.steps * _SECONDS_BETWEEN_REPORTS / seconds))
         ids = self._job.corpus.table["id"]
         unreadable = {ids[row].as_py(): reason for each in windows for row, reason in each.unreadable.items()}
         state.unreadable |= unreadable
@@ -122,7 +127,6 @@ class StageLoop:
         self._check_skips(int(skipped), window.steps, [rank for rank, count in enumerate(failures) if count])
         counted = round(images * (1 - skipped / window.steps))
         state.epoch_loss, state.epoch_images = state.epoch_loss + loss, state.epoch_images + counted
-        seconds = now - window.started
         mean_loss = loss / counted if counted else None
         waited = min(max(each.waited for each in windows) / seconds, 1.0)
         self._worker.report(StepsDone(self._name, state.step, mean_loss, rate, images / seconds, waited))

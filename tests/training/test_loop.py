@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from arcray.core.errors import ArcrayError, UserError
+from arcray.datasets.blocks import load_in_process
 from arcray.models.head_store import head_labels
+from arcray.training import loop
 from arcray.training.checkpoint import read_state
-from arcray.training.job import EpochDone, StageOpened
+from arcray.training.job import EpochDone, StageOpened, StepsDone, Worker
 from tests.tiny import WITH_BATCH_NORM, Interrupted, claimed, learnt, tiny_recipe, train_stages
 from tests.workers import on_workers
 
@@ -175,3 +177,13 @@ def test_a_recipe_that_cannot_work_fails_before_anything_is_written(photos, tmp_
     with pytest.raises(UserError, match=message):
         claimed(tiny_recipe(*overrides), photos, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("seconds", "reported"), [(1e9, [2, 4]), (1e-9, [2, 3])])
+def test_slow_steps_are_reported_sooner_than_quick_ones(photos, tmp_path, monkeypatch, seconds, reported):
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_REPORTS", seconds)
+    job, events = claimed(tiny_recipe("stages.one={epochs: 1, batch_size: 8}"), photos, tmp_path).job, []
+    stage = loop.StageLoop(job, Worker(torch.device("cpu"), load_in_process, events.append), "one")
+    stage._report_every = stage._rarest = 2  # as on a GPU
+    stage.run()
+    assert [event.step for event in events if isinstance(event, StepsDone)][:2] == reported
