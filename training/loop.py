@@ -67,7 +67,7 @@ class StageLoop:
         self._validator = Validator(job, worker, name, network)
         saved = newest_sound(job, worker, name)
         self._state = restore_checkpoint(saved, self._step, self._labels) if saved else StageState()
-        self._report_every = self._rarest = _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
+        self._report_every, self._rarest = 1, _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
         self._saver, self._recent_skips = Saver(job, worker, name, self._step, self._labels), 0
         self._tally = Tally(len(data.rows), "training photos")
         self._tally.add(self._state.step * stage.batch_size, self._state.unreadable)

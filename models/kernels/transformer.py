@@ -7,6 +7,7 @@ are cuBLAS's, and each pass between two of them is one kernel.
 import sys
 from dataclasses import dataclass
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from timm.layers.activations import GELU
 from timm.layers.attention import Attention
 from timm.layers.drop import DropPath
+from timm.layers.layer_scale import LayerScale
 from timm.layers.mlp import Mlp
 from timm.layers.norm import LayerNorm
 from timm.models.vision_transformer import Block
@@ -93,12 +95,24 @@ def _gelu_kind(act: nn.Module) -> str:
     return "quick" if type(act).__name__ == "QuickGELU" else ""  # each library has its own
 
 
+def _all_are(layers: list[object], *kinds: type) -> bool:
+    """Exactly, since the layers are not called: a subclass, such as an adapter, would be passed over."""
+    return all(type(layer) in kinds for layer in layers)
+
+
 def _timm_halves(block: Any) -> tuple[_Half, _Half] | None:
     attn, mlp = block.attn, block.mlp
-    if type(attn) is not Attention or type(mlp) is not Mlp or type(mlp.fc1) is not nn.Linear:
+    if type(attn) is not Attention or type(mlp) is not Mlp:
         return None
-    extras = attn.q_norm, attn.k_norm, attn.norm, mlp.norm, getattr(attn, "gate", None) or nn.Identity()
-    if any(type(extra) is not nn.Identity for extra in extras) or type(block.norm1) not in (LayerNorm, nn.LayerNorm):
+    plain = (
+        _all_are([attn.qkv, attn.proj, mlp.fc1, mlp.fc2], nn.Linear)
+        and _all_are(
+            [attn.q_norm, attn.k_norm, attn.norm, mlp.norm, getattr(attn, "gate", None)], nn.Identity, NoneType
+        )
+        and _all_are([block.norm1, block.norm2], LayerNorm, nn.LayerNorm)
+        and _all_are([block.ls1, block.ls2, block.drop_path1, block.drop_path2], nn.Identity, LayerScale, DropPath)
+    )
+    if not plain:
         return None
     return (
         _Half(block.norm1, (attn.qkv.weight, attn.qkv.bias), attn.num_heads, attn.proj, block.ls1, block.drop_path1),
@@ -106,19 +120,27 @@ def _timm_halves(block: Any) -> tuple[_Half, _Half] | None:
     )
 
 
-def _clip_halves(block: Any) -> tuple[_Half, _Half]:
+def _clip_halves(block: Any) -> tuple[_Half, _Half] | None:
     attn, mlp = block.attn, block.mlp
+    if type(attn).__module__ != type(block).__module__ or not _all_are(
+        [attn.out_proj, mlp.c_fc, mlp.c_proj], nn.Linear
+    ):
+        return None
     return (
         _Half(block.ln_1, (attn.in_proj_weight, attn.in_proj_bias), attn.num_heads, attn.out_proj, block.ls_1),
         _Half(block.ln_2, (mlp.c_fc.weight, mlp.c_fc.bias), _gelu_kind(mlp.gelu), mlp.c_proj, block.ls_2),
     )
 
 
+def _does_more(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or (isinstance(layer, nn.Dropout) and layer.p))
+
+
 def _halves(block: nn.Module) -> tuple[_Half, _Half] | None:
     """None for any other module, and for variants that the kernels do not compute."""
     clip = getattr(sys.modules.get("open_clip.transformer"), "ResidualAttentionBlock", None)  # slow to import
     halves = _timm_halves(block) if type(block) is Block else _clip_halves(block) if type(block) is clip else None
-    if halves is None or any(isinstance(module, nn.Dropout) and module.p for module in block.modules()):
+    if halves is None or any(map(_does_more, block.modules())):
         return None
     attention, mlp = halves
     biased = all(bias is not None for half in halves for bias in (half.norm.bias, half.into[1], half.out.bias))

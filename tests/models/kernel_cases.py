@@ -179,3 +179,13 @@ def test_whole_vits_are_fused_and_their_frozen_blocks_stay_so(backbone):
 @pytest.mark.parametrize("odd", [{"qk_norm": True}, {"qkv_bias": False}, {"act_layer": nn.ReLU}, {"proj_drop": 0.1}])
 def test_other_transformer_blocks_are_left_alone(odd):
     assert not fuse_transformer([Block(32, 2, **{"qkv_bias": True} | odd), Block(88, 1, qkv_bias=True)])
+
+
+def test_a_block_with_a_users_own_layer_or_hook_is_left_alone():
+    class Adapted(nn.Linear):
+        pass
+
+    blocks = adapted, wrapped, hooked, plain = [Block(32, 2, qkv_bias=True) for _ in range(4)]
+    adapted.attn.qkv, wrapped.mlp.fc2 = Adapted(32, 96), nn.Sequential(wrapped.mlp.fc2)
+    hooked.mlp.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    assert fuse_transformer(blocks) == {plain}

@@ -179,11 +179,11 @@ def test_a_recipe_that_cannot_work_fails_before_anything_is_written(photos, tmp_
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("seconds", "reported"), [(1e9, [2, 4]), (1e-9, [2, 3])])
+@pytest.mark.parametrize(("seconds", "reported"), [(1e9, [1, 3]), (1e-9, [1, 2])])
 def test_slow_steps_are_reported_sooner_than_quick_ones(photos, tmp_path, monkeypatch, seconds, reported):
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_REPORTS", seconds)
     job, events = claimed(tiny_recipe("stages.one={epochs: 1, batch_size: 8}"), photos, tmp_path).job, []
     stage = loop.StageLoop(job, Worker(torch.device("cpu"), load_in_process, events.append), "one")
-    stage._report_every = stage._rarest = 2  # as on a GPU
+    stage._rarest = 2  # as on a GPU
     stage.run()
     assert [event.step for event in events if isinstance(event, StepsDone)][:2] == reported

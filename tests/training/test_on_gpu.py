@@ -20,7 +20,7 @@ BATCH, STEPS, CLASSES = 16, 6, 10
 NETWORKS = {
     "dolg": {"backbone": B0, "pooling": "dolg", "size": 96},
     "swin": {"backbone": SWIN, "pooling": "mean", "size": 224},
-    "vit": {"backbone": VIT, "pooling": "token", "size": 160},
+    "vit": {"backbone": VIT, "pooling": "token", "neck": "linear", "size": 160},
     "clip": {"backbone": CLIP, "pooling": "token", "size": 72},
 }
 
@@ -53,7 +53,6 @@ def errors(found, wanted):
 def test_the_fast_step_is_as_close_to_fp32_as_plain_bf16_is(name):
     exact = trained(name, compiled=False, precision="fp32")
     fast, plain = errors(trained(name), exact), errors(trained(name, compiled=False), exact)
-    print(name, fast, plain)
     assert (fast < 2 * plain + 5e-3).all()
 
 
@@ -61,7 +60,6 @@ def test_the_fast_step_is_as_close_to_fp32_as_plain_bf16_is(name):
 @pytest.mark.parametrize("name", ["dolg", "vit"])
 def test_graphs_change_no_result(name, accumulation):
     found = errors(*(trained(name, graphs=graphs, accumulation=accumulation) for graphs in (True, False)))
-    print(name, accumulation, found)
     assert found.max() < 5e-3
 
 
