@@ -28,7 +28,7 @@ from arcray.models.kernels.tokens import layer_norm, layer_norm_gradients, point
 @dataclass(frozen=True)
 class _Half:
     norm: Any
-    into: tuple[Tensor, Tensor]
+    into: tuple[Tensor, Tensor | None]
     mix: int | str
     """The number of heads, or the kind of GELU."""
     out: Any
