@@ -13,11 +13,7 @@ from torch import Tensor
 
 HEAD_WIDTHS = (16, 32, 48, 64, 80, 96)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_TILES = {
-    "forward": {"KEPT": 64, "MET": 64, "num_warps": 4, "num_stages": 2},
-    "queries": {"KEPT": 64, "MET": 64, "num_warps": 4, "num_stages": 2},
-    "keys": {"KEPT": 64, "MET": 64, "num_warps": 4, "num_stages": 2},
-}
+_TILES = {"KEPT": 64, "MET": 64, "num_stages": 2}
 
 
 @triton.constexpr_function
@@ -181,9 +177,9 @@ def _key_gradients(
     _store(DQKV + packed + 2 * C, t, T, 3 * C, dv)
 
 
-def _launch(kernel: triton.JITFunction, tiles: dict[str, int], out: Tensor, heads: int, *arrays: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, out: Tensor, heads: int, *arrays: Tensor) -> None:
     images, tokens, width = out.shape
-    kernel[triton.cdiv(tokens, tiles["KEPT"]), heads, images](*arrays, tokens, width, width // heads, **tiles)
+    kernel[triton.cdiv(tokens, _TILES["KEPT"]), heads, images](*arrays, tokens, width, width // heads, **_TILES)
 
 
 def attend(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor]:
@@ -191,12 +187,12 @@ def attend(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     images, tokens, width = qkv.shape
     out = qkv.new_empty(images, tokens, width // 3)
     logs = qkv.new_empty(images, heads, _padded(tokens), dtype=torch.float32)
-    _launch(_forward, _TILES["forward"], out, heads, qkv, out, logs)
+    _launch(_forward, out, heads, qkv, out, logs)
     return out, logs
 
 
 def attention_gradient(dout: Tensor, qkv: Tensor, out: Tensor, logs: Tensor) -> Tensor:
     dqkv, means, heads = torch.empty_like(qkv), torch.empty_like(logs), logs.shape[1]
-    _launch(_query_gradients, _TILES["queries"], out, heads, dout, qkv, out, logs, means, dqkv)
-    _launch(_key_gradients, _TILES["keys"], out, heads, dout, qkv, logs, means, dqkv)
+    _launch(_query_gradients, out, heads, dout, qkv, out, logs, means, dqkv)
+    _launch(_key_gradients, out, heads, dout, qkv, logs, means, dqkv)
     return dqkv

@@ -10,13 +10,8 @@ from torch import Tensor
 
 from arcray.models.kernels.activation import gelu_and_slope
 
-_TILES = {
-    "pointwise": {"BR": 8, "BC": 256, "num_warps": 4},
-    "pointwise_gradient": {"BR": 16, "BC": 128, "num_warps": 4},
-    "norm": {"BR": 1, "num_warps": 4},
-    "norm_gradient": {"BR": 1, "num_warps": 4},
-}
-_PROGRAMS = {"pointwise_gradient": 2048, "norm_gradient": 528}
+# Enough programs to fill a GPU, and no more, since each leaves sums to be added up.
+_POINTWISE_PROGRAMS, _NORM_PROGRAMS = 2048, 528
 
 
 @triton.jit
@@ -105,7 +100,7 @@ def pointwise(
     x: Tensor, *, gelu: str | None = None, factor: Tensor | None = None, skip: Tensor | None = None
 ) -> Tensor:
     """GELU(x) * factor + skip, with those that are given. `factor` has a value for each image."""
-    (images, tokens, width), tiles = x.shape, _TILES["pointwise"]
+    (images, tokens, width), tiles = x.shape, {"BR": 8, "BC": 256}
     y = torch.empty_like(x if skip is None else skip)
     grid = (triton.cdiv(images * tokens, tiles["BR"]) * triton.cdiv(width, tiles["BC"]),)
     _pointwise[grid](x, factor, skip, y, images * tokens, tokens, width, gelu, **tiles)
@@ -116,22 +111,22 @@ def pointwise_gradient(
     dy: Tensor, x: Tensor, *, gelu: str | None = None, factor: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and its sum over all tokens. Without `gelu`, only the type of `x` matters."""
-    (images, tokens, width), tiles = dy.shape, _TILES["pointwise_gradient"]
+    (images, tokens, width), tiles = dy.shape, {"BR": 16, "BC": 128}
     groups = triton.cdiv(width, tiles["BC"])
-    parts = min(triton.cdiv(images * tokens, tiles["BR"]), triton.cdiv(_PROGRAMS["pointwise_gradient"], groups))
+    parts = min(triton.cdiv(images * tokens, tiles["BR"]), triton.cdiv(_POINTWISE_PROGRAMS, groups))
     dx, sums = x.new_empty(dy.shape), x.new_empty(parts, width, dtype=torch.float32)
     _pointwise_gradient[groups, parts](dy, x, factor, dx, sums, images * tokens, tokens, width, gelu, **tiles)
     return dx, sums.sum(0)
 
 
-def _whole_rows(name: str, width: int) -> dict[str, int]:
+def _whole_rows(width: int) -> dict[str, int]:
     columns = triton.next_power_of_2(width)
-    return _TILES[name] | {"BC": columns, "BR": max(_TILES[name]["BR"], 1024 // columns)}
+    return {"BR": max(1, 1024 // columns), "BC": columns}
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The result in `dtype`, and each token's mean and reciprocal deviation."""
-    rows, width, tiles = x.shape[0] * x.shape[1], x.shape[2], _whole_rows("norm", x.shape[2])
+    rows, width, tiles = x.shape[0] * x.shape[1], x.shape[2], _whole_rows(x.shape[2])
     y, statistics = torch.empty_like(x, dtype=dtype), x.new_empty(rows, 2, dtype=torch.float32)
     grid = (triton.cdiv(rows, tiles["BR"]),)
     _norm[grid](x, weight, bias, y, statistics, rows, eps, width, **tiles)
@@ -140,8 +135,8 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: torch
 
 def layer_norm_gradients(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, dskip: Tensor) -> list[Tensor]:
     """Of `x`, with `dskip` added, and of the weight and the bias."""
-    rows, width, tiles = len(statistics), x.shape[2], _whole_rows("norm_gradient", x.shape[2])
-    parts = min(triton.cdiv(rows, tiles["BR"]), _PROGRAMS["norm_gradient"])
+    rows, width, tiles = len(statistics), x.shape[2], _whole_rows(x.shape[2])
+    parts = min(triton.cdiv(rows, tiles["BR"]), _NORM_PROGRAMS)
     dx, sums = torch.empty_like(x), statistics.new_empty(parts, 2, width)
     _norm_gradient[(parts,)](dy, x, weight, statistics, dskip, dx, sums, rows, width, **tiles)
     return [dx, *sums.sum(0)]
