@@ -93,6 +93,12 @@ class Cluster:
             return Placement(count, min(cpus, 1.0), _reservable(1 / math.ceil(everyone / self.gpus)), threads=1)
         return Placement(count, cpus, gpus=0.0, threads=max(1, smallest // per_node))
 
+    def place_movable(self) -> Placement:
+        """For workers that Ray may replace anywhere: all on the smallest node, they still leave Ray Data its CPUs."""
+        spread = self.place()
+        crowded = replace(self, node_cpus=(min(self.node_cpus),)).place(spread.count)
+        return spread if self.on_gpu else replace(spread, cpus=crowded.cpus)
+
     def for_trials(self, most: int, concurrent: int | None, *, cached: bool) -> "Cluster":
         """As one of up to `most` trials sees it. Trials on `cached` features are light, and decode nothing."""
         workers = self.workers or 1

@@ -72,7 +72,7 @@ class _Model:
 def _batches(
     embedder: Embedder, sources: Sequence[Blocks], images: int, cluster: Cluster, precision: Precision
 ) -> Generator[Block, None, None]:
-    placement, shared, blocks = as_it_is_now(cluster, 1).place(), ray.put(embedder), sum(map(len, sources))
+    placement, shared, blocks = as_it_is_now(cluster, 1).place_movable(), ray.put(embedder), sum(map(len, sources))
     most = cluster.place().count if cluster.on_gpu else placement.count  # lost GPUs are taken back when they return
     calls = CALLS_AT_ONCE if cluster.on_gpu else 1
     for pixels in decoded(sources):

@@ -52,3 +52,11 @@ def test_light_trials_share_a_gpu_or_a_laptop():
     assert [plan(laptop, cached=True), plan(laptop, cached=False)] == [(2, 0, 1), (1, 0, 2)]
     assert [plan(server, cached=True), plan(server, cached=False)] == [(8, 0.25, 1), (2, 1, 1)]
     assert [plan(server, cached=True, most=2), plan(server, cached=False, concurrent=4)] == [(2, 1, 1), (4, 0.5, 1)]
+
+
+@pytest.mark.parametrize(("nodes", "workers"), [((2, 2), None), ((6, 4), None), ((4, 4), 4), ((8,) * 100, None)])
+def test_movable_workers_leave_a_cpu_free_even_on_one_node(nodes, workers):
+    cluster = Cluster(nodes, 0, False, workers)
+    placed = cluster.place_movable()
+    assert 0 < placed.count * placed.cpus <= min(nodes) - 1
+    assert (placed.count, placed.threads) == (cluster.place().count, cluster.place().threads)
