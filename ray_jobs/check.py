@@ -16,8 +16,7 @@ from arcray.core.tables import spelling
 from arcray.datasets.copies import MARK, MarkBlocks
 from arcray.datasets.findings import Finding, Report, class_sizes, counts, duplicate_ids, image_findings, split_tables
 from arcray.datasets.manifest import Data, collecting_repeats
-from arcray.datasets.sources import is_one_split
-from arcray.ray_jobs.chores import load_all, open_any
+from arcray.ray_jobs.chores import load_all, lost_its_splits, open_any
 from arcray.retrieval.arrays import positions
 from arcray.retrieval.truth import read_truth, truth_by_label
 
@@ -38,8 +37,7 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
     with collecting_repeats() as repeated:
         source = open_any(data, seed)
     manifest, notes, findings = source.manifest, source.notes, []
-    # Labelled photos are meant for training, so what kept them from opening as a data set is a problem.
-    if manifest["split"].null_count and manifest["label"].null_count < len(manifest) and not is_one_split(data):
+    if lost_its_splits(source, data):
         findings, notes = [Finding("refused", "images", spelling(data), notes[0])], notes[1:]
     manifest = manifest.set_column(manifest.column_names.index("split"), "split", manifest["split"].fill_null("images"))
 

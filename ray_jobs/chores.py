@@ -12,7 +12,7 @@ from arcray.core.errors import UserError
 from arcray.core.storage import Location, PathLike, local_log
 from arcray.datasets.blocks import Block, Blocks
 from arcray.datasets.manifest import Data
-from arcray.datasets.sources import open_data, open_images
+from arcray.datasets.sources import is_one_split, open_data, open_images
 
 # Threads read this many in about the time that Ray takes to start.
 RAY_IMAGES = 20_000
@@ -30,6 +30,12 @@ def open_any(spec: PathLike, seed: int) -> Data:
             raise error from None
         manifest = images.append_column("split", pa.nulls(len(images), pa.string()))
         return Data(None, manifest, notes=(f"These images can be embedded, but not trained on: {error}",))
+
+
+def lost_its_splits(found: Data, data: PathLike) -> bool:
+    """Whether `open_any` took labelled photos as plain images, though they are meant to be a data set."""
+    manifest = found.manifest
+    return manifest["split"].null_count > 0 and manifest["label"].null_count < len(manifest) and not is_one_split(data)
 
 
 @contextmanager

@@ -31,10 +31,10 @@ from arcray.datasets.pack_index import INDEX, RECORD, description, read_index
 from arcray.datasets.packing import PARTS, Shard, ShardBlocks, part_of, plan_shards
 from arcray.datasets.references import faults
 from arcray.datasets.row_groups import read_parquet
-from arcray.datasets.sources import is_one_split, open_data
+from arcray.datasets.sources import open_data
 from arcray.datasets.splits import NO_DRAW
 from arcray.datasets.tally import MAX_UNREADABLE_SHARE, Tally
-from arcray.ray_jobs.chores import load_all, open_any
+from arcray.ray_jobs.chores import load_all, lost_its_splits, open_any
 
 SHARD_IMAGES = 2000
 _SKIPPED = "skipped.csv"
@@ -101,9 +101,7 @@ def pack(
 def _open(data: PathLike) -> Data:
     """Labelled photos must open as a data set, or a pack would lose their splits and train on the queries."""
     found = open_any(data, NO_DRAW)
-    manifest = found.manifest
-    lost = manifest["split"].null_count and manifest["label"].null_count < len(manifest)
-    return open_data(data, NO_DRAW) if lost and not is_one_split(data) else found
+    return open_data(data, NO_DRAW) if lost_its_splits(found, data) else found
 
 
 def _inputs(source: Data) -> str:

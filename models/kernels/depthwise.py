@@ -126,13 +126,13 @@ def _backward(
         tl.store(DW + (tl.program_id(1) * K * K + t) * C + channels, tl.sum(taps[t], 0), channels < C)
 
 
-def _channel_group(channels: int) -> int:
+def channel_group(channels: int) -> int:
     return 32 if channels <= 32 or channels == 144 else 64
 
 
 def _forward_tiles(channels: int, window: Window, weight: Tensor) -> dict[str, int]:
     """Four channels to a thread. In fp32 a stride's longer run would not fit the registers."""
-    group = _channel_group(channels)
+    group = channel_group(channels)
     return {"RUN": 8 if weight.dtype == torch.float16 else 8 // window.stride, "BP": 512 // group, "BC": group}
 
 
@@ -141,7 +141,7 @@ def _backward_tiles(channels: int, window: Window) -> dict[str, int]:
         return {"RUN": 4, "BP": 16, "BC": 32}
     if window.side == 5:
         return {"RUN": 8, "BP": 4, "BC": 32, "num_warps": 2}
-    group = _channel_group(channels)
+    group = channel_group(channels)
     return {"RUN": 8, "BP": 256 // group, "BC": group}
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arcray.models.kernels.activation import silu, silu_slope
+from arcray.models.kernels.depthwise import channel_group
 
 _RUNTIME = ["PIXELS", "SPAN", "EIGHTHS"]
 
@@ -140,7 +141,7 @@ class _Pass:
 
     def __init__(self, x: Tensor, programs: int, tile: int) -> None:
         images, height, width, channels = x.shape
-        group = 32 if channels <= 32 or channels == 144 else 64
+        group = channel_group(channels)
         groups, step = triton.cdiv(channels, group), tile // group
         span = step * triton.cdiv(triton.cdiv(height * width, step), triton.cdiv(programs, images * groups))
         self._x, self._grid = x, (groups, triton.cdiv(height * width, span), images)
