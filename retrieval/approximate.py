@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from arcray.retrieval.arrays import Floats, Ints
-from arcray.retrieval.engine import load_faiss
+from arcray.retrieval.engine import products
 from arcray.retrieval.index_files import IndexVectors
 from arcray.retrieval.mapped import MappedVectors
 from arcray.retrieval.ranking import Ranking, ordered
@@ -57,12 +57,8 @@ class ApproximateIndex(ABC):
         return rows
 
     def _cosines(self, queries: Floats, rows: Ints) -> Floats:
-        faiss, cosines = load_faiss(), np.full(rows.size, -np.inf, np.float32)
+        cosines = np.full(rows.size, -np.inf, np.float32)
         real = np.flatnonzero(rows >= 0)
         for which, matrix, places in self._exact.locate(rows.reshape(-1)[real]):
-            # NumPy would first copy each candidate's vector, which takes longer than all the rest of the search.
-            asking, found = real[which] // rows.shape[1], np.empty(len(which), np.float32)
-            pointers = map(faiss.swig_ptr, (queries, asking, matrix, places, found))
-            faiss.pairwise_indexed_inner_product(matrix.shape[1], len(which), *pointers)
-            cosines[real[which]] = found
+            cosines[real[which]] = products(queries, real[which] // rows.shape[1], matrix, places)
         return cosines.reshape(rows.shape)

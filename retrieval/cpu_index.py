@@ -8,15 +8,13 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from arcray.retrieval.arrays import Floats, Ints
-from arcray.retrieval.engine import HALF_SPAN, FaissEngine, is_small
+from arcray.retrieval.engine import HALF_SPAN, FaissEngine, is_small, products
 from arcray.retrieval.ranking import Ranking, merge
 from arcray.retrieval.rerank import SOFT_PENALTY, Classes, Votes, soft_scores
 from arcray.retrieval.vectors import VectorSource, read_into
@@ -24,9 +22,7 @@ from arcray.retrieval.vectors import VectorSource, read_into
 if TYPE_CHECKING:
     from arcray.retrieval.cpu_engine import HalfEngine
 
-_SPARE_CANDIDATES = 4
 _CANDIDATES_AT_ONCE = 2**21
-_CACHED_VALUES = 2**17
 _HALF_QUERIES = 256  # in a batch; fewer in all do not repay the bfloat16 copy
 _HALF_FEWEST = 16  # a product with fewer queries at once is no faster in bfloat16
 # Each candidate of that engine costs as much as it saves on so many rows, and then on so many more values.
@@ -124,7 +120,7 @@ class CpuIndex:
         """The exact best k, given that no row outside `known` can win with more than its inner product."""
         k = min(k, len(matrix))
         best = Ranking(np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32))
-        unsettled, width = np.arange(len(queries)), _half_width(k, matrix.shape[1]) if half else k + _SPARE_CANDIDATES
+        unsettled, width = np.arange(len(queries)), _half_width(k, matrix.shape[1]) if half else _full_width(k)
         offsets = matrix[:, -1].copy() if half and queries[:, -1].any() else None
         while len(unsettled):
             width, again = min(width, len(matrix)), []
@@ -147,20 +143,13 @@ class CpuIndex:
         return best
 
     def _cosines(self, queries: Floats, rows: Ints) -> Floats:
-        cosines = np.empty(rows.shape, np.float32)
-        width = max(1, _CACHED_VALUES // queries.shape[1])
-        height = max(1, width // max(1, rows.shape[1]))
-        corners = list(product(range(0, len(rows), height), range(0, rows.shape[1], width)))
-        threads = min(self._engine.threads, len(corners) // 8 + 1)
+        asking = np.arange(len(rows)).repeat(rows.shape[1])
+        return products(_extend(queries, 0.0), asking, self._matrix, rows.ravel()).reshape(rows.shape)
 
-        def score(share: int) -> None:
-            for top, left in corners[share::threads]:
-                tile = slice(top, top + height), slice(left, left + width)
-                np.einsum("qd,qkd->qk", queries[tile[0]], self._matrix[rows[tile]][..., :-1], out=cosines[tile])
 
-        with ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 else map)(score, range(threads)))
-        return cosines
+def _full_width(k: int) -> int:
+    """Scores lie closer together far down a list, and a near tie with the last candidate costs a second search."""
+    return k + 4 + k // 32
 
 
 def _half_width(k: int, dim: int) -> int:
@@ -169,4 +158,6 @@ def _half_width(k: int, dim: int) -> int:
 
 
 def _extend(queries: Floats, value: float) -> Floats:
-    return np.pad(queries, ((0, 0), (0, 1)), constant_values=value)
+    extended = np.empty((len(queries), queries.shape[1] + 1), np.float32)
+    extended[:, :-1], extended[:, -1] = queries, value
+    return extended

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from arcray.core.errors import UserError
-from arcray.retrieval.arrays import Floats
+from arcray.retrieval.arrays import Floats, Ints
 from arcray.retrieval.ranking import Ranking
 
 _GPU_PACKAGES = ("faiss-gpu", "faiss-gpu-cuvs", "faiss-gpu-cu11", "faiss-gpu-cu12")
@@ -46,6 +48,14 @@ def load_faiss() -> Any:
     import faiss
 
     return faiss
+
+
+def products(queries: Floats, asking: Ints, gallery: Floats, rows: Ints) -> Floats:
+    """queries[asking[n]] . gallery[rows[n]] for each n. NumPy would first copy the vectors, which takes far longer."""
+    faiss, found = load_faiss(), np.empty(len(rows), np.float32)
+    pointers = map(faiss.swig_ptr, (queries, asking, gallery, rows, found))
+    faiss.pairwise_indexed_inner_product(gallery.shape[1], len(rows), *pointers)
+    return found
 
 
 @contextmanager
