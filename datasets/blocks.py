@@ -5,7 +5,9 @@ the file could not be read) and `pixels_S` (uint8 N x S x S x 3) for each size S
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,6 +27,7 @@ BLOCK_BYTES = 150 * 2**20
 _FEWEST_BLOCKS = 8
 _FEWEST_IMAGES = 32
 _MOST_IMAGES = 1024  # the first batch waits for a whole block
+_THREADS = 8
 
 
 class Blocks(Protocol):
@@ -42,6 +45,25 @@ Stream = Callable[[Blocks], Iterator[Block]]
 
 def load_in_process(blocks: Blocks) -> Iterator[Block]:
     return map(blocks.load, range(len(blocks)))
+
+
+def load_in_threads(load: Callable[[int], Block], count: int) -> Generator[Block, None, None]:
+    """In order, and as far ahead as the threads get. Close the result."""
+    pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
+    try:
+        yield from pool.map(load, range(count))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def load_from(sources: Sequence[Blocks], index: int) -> Block:
+    """Counting through the blocks of all the sources. It adds the column `source`."""
+    for number, source in enumerate(sources):
+        if index < len(source):
+            block = source.load(index)
+            return block | {"source": np.full(len(block["row"]), number)}
+        index -= len(source)
+    raise IndexError(index)
 
 
 def pixels_key(size: int) -> str:

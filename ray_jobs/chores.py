@@ -1,8 +1,6 @@
 """What jobs share: opening any set of images, a log for Ray, and not waiting for Ray if the set is small."""
 
-import os
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import pyarrow as pa
@@ -10,13 +8,12 @@ import pyarrow as pa
 from arcray.core.compute import Cluster, Compute
 from arcray.core.errors import UserError
 from arcray.core.storage import Location, PathLike, local_log
-from arcray.datasets.blocks import Block, Blocks
+from arcray.datasets.blocks import Block, Blocks, load_in_threads
 from arcray.datasets.manifest import Data
 from arcray.datasets.sources import is_one_split, open_data, open_images
 
 # Threads read this many in about the time that Ray takes to start.
 RAY_IMAGES = 20_000
-_THREADS = 8
 
 
 def open_any(spec: PathLike, seed: int) -> Data:
@@ -57,20 +54,14 @@ def load_all(
 ) -> Generator[Block, None, None]:
     """The blocks in order, which hold `images` of `paths`. Close the result."""
     if images < RAY_IMAGES:
-        pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
-        try:
-            yield from pool.map(blocks.load, range(len(blocks)))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        yield from load_in_threads(blocks.load, len(blocks))
         return
     from ray.exceptions import RayTaskError
 
-    from arcray.ray_jobs.feed import stream
+    from arcray.ray_jobs.feed import explained, stream
 
     with logged_session(compute, log, [paths]):
         try:
             yield from stream(blocks)
         except RayTaskError as error:
-            from arcray.ray_jobs.infer import explained
-
             raise explained(error) from None

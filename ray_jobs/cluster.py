@@ -1,5 +1,6 @@
 """Gets a job its Ray: the caller's own, the cluster in RAY_ADDRESS, or a private one on this machine."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,8 +44,7 @@ def session(
             if address := cluster_address():
                 stack.enter_context(attached(address))
             else:
-                _check_gpus(compute, local_gpus())
-                _check_torch(compute, local_gpus())
+                check_machine(compute)
                 stack.enter_context(private_ray())
                 _private = True
                 stack.callback(_forget)
@@ -98,6 +98,14 @@ def local_gpus() -> int:
     return present if visible is None else min(present, len(visible))
 
 
+def unstarted(compute: Compute) -> Cluster | None:
+    """This machine, if a session would start a private Ray on it."""
+    if ray.is_initialized() or cluster_address():
+        return None
+    gpus = 0 if compute.device == "cpu" else local_gpus()
+    return Cluster((os.cpu_count() or 1,), gpus, _gpus_needed(compute, gpus) > 0, compute.workers, private=True)
+
+
 def _gpus_needed(compute: Compute, gpus: int) -> int:
     return (compute.workers or 1) if compute.device == "gpu" or (compute.device == "auto" and gpus) else 0
 
@@ -109,7 +117,8 @@ def _check_gpus(compute: Compute, gpus: int) -> None:
         )
 
 
-def _check_torch(compute: Compute, gpus: int) -> None:
+def check_machine(compute: Compute) -> None:
+    _check_gpus(compute, gpus := local_gpus())
     torch = sys.modules.get("torch")  # a job that has not imported it by now does not need it
     if torch and _gpus_needed(compute, gpus) and not torch.cuda.is_available():
         raise UserError(

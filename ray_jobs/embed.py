@@ -1,24 +1,25 @@
 """`arcray embed`: images to a folder of embeddings."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arcray.core.compute import DEFAULT_WAIT, Compute, Device
+from arcray.core.compute import DEFAULT_WAIT, Cluster, Compute, Device
 from arcray.core.fingerprint import fingerprint
 from arcray.core.progress import say
-from arcray.core.storage import Location, PathLike, local_log, locate
+from arcray.core.storage import Location, PathLike, locate
 from arcray.core.tables import source_of
 from arcray.datasets.blocks import ImageBlocks
 from arcray.datasets.manifest import IMAGE_COLUMNS, survey_images
 from arcray.datasets.sources import open_catalogue
 from arcray.inference.embedder import Embedder, open_model
 from arcray.models.precision import Precision
-from arcray.ray_jobs.cluster import session
-from arcray.ray_jobs.infer import infer
+from arcray.ray_jobs.chores import logged_session
+from arcray.ray_jobs.cluster import check_machine, unstarted
+from arcray.ray_jobs.infer import infer, runs_here
 from arcray.retrieval.arrays import text
 from arcray.retrieval.embeddings import SKIPPED_FILE, Embeddings
 from arcray.retrieval.embeddings_writer import EmbeddingsWriter
@@ -54,7 +55,7 @@ def embed_sets(
     *,
     origin: str | None = None,
 ) -> dict[Location, Embeddings]:
-    """Fill each folder from its table of id, path and label. Ray is needed only if something is left to do.
+    """Fill each folder from its table of id, path and label. Ray starts only if much is left to do.
 
     `origin` is where the user's own folder gets its images. In one that arcray chose, other embeddings are replaced.
     """
@@ -68,8 +69,7 @@ def embed_sets(
         ]
         if any(map(len, sources)):
             with (
-                local_log(writers[0].folder / "_ray.log") as log,
-                session(compute, log, images=[source.paths for source in sources]) as cluster,
+                _cluster_for(sources, compute, writers[0].folder / "_ray.log") as cluster,
                 closing(infer(embedder, sources, cluster, title, precision)) as results,
             ):
                 for done in results:
@@ -79,6 +79,13 @@ def embed_sets(
         if len(embeddings.skipped):
             say(f"{len(embeddings.skipped):,} image(s) could not be embedded: see {folder / SKIPPED_FILE}")
     return finished
+
+
+def _cluster_for(sources: Sequence[ImageBlocks], compute: Compute, log: Location) -> AbstractContextManager[Cluster]:
+    if (machine := unstarted(compute)) and runs_here(sources, machine):
+        check_machine(compute)
+        return nullcontext(machine)
+    return logged_session(compute, log, [source.paths for source in sources])
 
 
 def _writer(

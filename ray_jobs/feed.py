@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import ray
 import ray.data
 from ray.data import ExecutionResources
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
-from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks
+from arcray.core.errors import ArcrayError
+from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks, load_from
 from arcray.ray_jobs.autoscaling import restrain
 
 # Of the object store, for all feeds together; the rest is headroom, so that nothing spills to disk.
@@ -48,12 +48,7 @@ class _Thrift(ExecutionCallback):
 def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]") -> Block:
     """Only a reference travels with the task; the manifest is read in place from the object store."""
     (index,) = numbers["item"].tolist()
-    for number, source in enumerate(ray.get(sources)):
-        if index < len(source):
-            block = source.load(index)
-            return block | {"source": np.full(len(block["row"]), number)}
-        index -= len(source)
-    raise IndexError(index)
+    return load_from(ray.get(sources), index)
 
 
 def decoded(sources: Sequence[Blocks], *, consumers: int = 1) -> Iterator[ray.data.Dataset]:
@@ -108,3 +103,13 @@ def blocks_of(dataset: ray.data.Dataset) -> Iterator[Block]:
 def stream(blocks: Blocks, *, consumers: int = 1) -> Iterator[Block]:
     for dataset in decoded([blocks], consumers=consumers):
         yield from blocks_of(dataset)
+
+
+def explained(error: BaseException) -> BaseException:
+    """The error of ours that Ray wrapped on its way from a worker, or `error` itself."""
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, ArcrayError) and not isinstance(inner, ray.exceptions.RayError):
+            return inner
+        inner = getattr(inner, "cause", None) or inner.__cause__
+    return error

@@ -1,34 +1,27 @@
-"""Batch inference: Ray Data decodes on CPUs into a pool of actors that each hold the model."""
+"""Batch inference: on Ray's actors, or in this process if the job would be done before they had started."""
 
-import math
-import threading
-import time
+import copy
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import ray
-import ray.data
 import torch
 from numpy.typing import NDArray
 
-from arcray.core.compute import KEEP_HEAP_ENV, Cluster
-from arcray.core.errors import ArcrayError
-from arcray.core.progress import bar, say
-from arcray.datasets.blocks import Block, Blocks, ImageBlocks, pixels_key
-from arcray.datasets.encoded import EncodedBlocks
+from arcray.core.compute import Cluster
+from arcray.core.progress import bar
+from arcray.datasets.blocks import Block, ImageBlocks, load_from, load_in_threads, pixels_key
 from arcray.datasets.references import shown
 from arcray.datasets.tally import Tally
-from arcray.inference.device_jpeg import STARVED, DecoderChoice, decode_block
-from arcray.inference.embedder import CALLS_AT_ONCE, Embedder
-from arcray.models.acceleration import can_compile
+from arcray.inference.embedder import Embedder
 from arcray.models.precision import Precision
-from arcray.ray_jobs.feed import blocks_of, decoded, mapped
-from arcray.ray_jobs.resize import as_it_is_now, call_the_roll
+from arcray.ray_jobs.infer_actors import on_actors
 
-# What killed a worker this often without a block between, most often memory, would go on killing it.
-_FRUITLESS_STARTS = 3
+# Such a job decodes ahead without limit, so its pixels must fit in memory.
+_FEW_IMAGES, _FEW_BYTES = 4000, 600 * 2**20
 
 
 @dataclass(frozen=True)
@@ -41,64 +34,21 @@ class Inferred:
     reasons: list[str | None]
 
 
-class _Model:
-    def __init__(
-        self, embedder: "list[ray.ObjectRef[Embedder]]", on_gpu: bool, threads: int, precision: Precision, images: int
-    ) -> None:
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.benchmark = True
-        self._embedder: Embedder = ray.get(embedder[0])
-        self._device = torch.device("cuda" if on_gpu else "cpu")
-        compiled = self._embedder.repays_compiling(images, on_gpu=on_gpu) and can_compile(self._device)
-        self._embedder.prepare(self._device, precision, compiled=compiled)
-        self._decoding, self._counting = threading.Lock(), threading.Lock()
-        self._calls, self._idle_since = 0, time.monotonic()
-
-    def __call__(self, block: Block) -> Block:
-        with self._counting:
-            idle, self._calls = 0.0 if self._calls else time.monotonic() - self._idle_since, self._calls + 1
-        if "data" in block:
-            with self._decoding:
-                pixels, block = decode_block(block, self._embedder.sizes, self._device)
-            vectors = self._embedder.embed(pixels)
-        else:
-            vectors = self._embedder.embed({size: block[pixels_key(size)] for size in self._embedder.sizes})
-        with self._counting:
-            self._calls, self._idle_since = self._calls - 1, time.monotonic()
-        made = {"vector": vectors, "idle": np.full(len(vectors), idle / len(vectors))}
-        return {key: block[key] for key in ("source", "row", "reason")} | made
+def runs_here(sources: Sequence[ImageBlocks], cluster: Cluster) -> bool:
+    images = sum(len(source.rows) for source in sources)
+    small = images <= _FEW_IMAGES and images * sum(3 * size**2 for size in sources[0].sizes) <= _FEW_BYTES
+    # A process never gives back all of a GPU's memory, and where Ray is up, trainers may need it.
+    return small and cluster.private and cluster.workers is None and not (cluster.on_gpu and ray.is_initialized())
 
 
-def _batches(
-    embedder: Embedder, sources: Sequence[Blocks], images: int, cluster: Cluster, precision: Precision
+def _in_this_process(
+    embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, precision: Precision
 ) -> Generator[Block, None, None]:
-    placement, shared, blocks = as_it_is_now(cluster, 1).place_movable(), ray.put(embedder), sum(map(len, sources))
-    most = cluster.place().count if cluster.on_gpu else placement.count  # lost GPUs are taken back when they return
-    calls = CALLS_AT_ONCE if cluster.on_gpu else 1
-    for pixels in decoded(sources):
-        pixels.context.wait_for_min_actors_s = math.ceil(cluster.patience)
-        vectors = mapped(
-            pixels,
-            _Model,
-            batch_size=max(source.block_images for source in sources),
-            compute=ray.data.ActorPoolStrategy(
-                min_size=min(placement.count, blocks),
-                max_size=min(most, blocks),
-                max_concurrent_calls_per_actor=calls,
-                enable_true_multi_threading=calls > 1,
-            ),
-            fn_constructor_args=([shared], cluster.on_gpu, placement.threads, precision, images // placement.count),
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            max_restarts=0,  # Ray would never give up, and all blocks would wait for an actor whose node is gone
-            runtime_env={"env_vars": KEEP_HEAP_ENV},
-        )
-        yield from blocks_of(vectors)
-
-
-def _after(source: ImageBlocks, done: int) -> ImageBlocks:
-    views = source.augmentation and (source.augmentation[0], source.augmentation[1][done:])
-    return replace(source, rows=source.rows[done:], augmentation=views)
+    own = copy.deepcopy(embedder)
+    own.prepare(torch.device("cuda" if cluster.on_gpu else "cpu"), precision)
+    with closing(load_in_threads(partial(load_from, sources), sum(map(len, sources)))) as blocks:
+        for block in blocks:
+            yield block | {"vector": own.embed({size: block[pixels_key(size)] for size in own.sizes})}
 
 
 def _by_source(block: Block) -> Iterator[Inferred]:
@@ -110,49 +60,14 @@ def _by_source(block: Block) -> Iterator[Inferred]:
 def infer(
     embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, title: str, precision: Precision = "auto"
 ) -> Generator[Inferred, None, None]:
-    """Every row of every source exactly once and in order, as one job: starting the actors is the fixed cost.
-
-    The job starts again at the first missing row if a worker dies, or to move JPEG decoding. Close the result before
-    Ray ends.
-    """
-    total, done, failures = sum(len(source.rows) for source in sources), [0] * len(sources), 0
+    """Every row of every source exactly once and in order, as one job. Close the result before Ray ends."""
+    blocks = (_in_this_process if runs_here(sources, cluster) else on_actors)(embedder, sources, cluster, precision)
     tallies = [Tally(len(source.paths), in_order=source.paths) for source in sources]
-    choice = DecoderChoice(cluster.place().count, may_move=not any(source.augmentation for source in sources))
-    with bar(title, total) as progress:
-        while left := total - sum(done):
-            rest = list(map(_after, sources, done))
-            feed: Sequence[Blocks] = list(map(EncodedBlocks.of, rest)) if choice.on_gpu else rest
-            try:
-                with closing(_batches(embedder, feed, left, cluster, precision)) as blocks:
-                    for block in blocks:
-                        for found in _by_source(block):
-                            paths, pairs = sources[found.source].paths, zip(found.rows, found.reasons, strict=True)
-                            bad = {shown(paths[int(row)].as_py()): reason for row, reason in pairs if reason}
-                            tallies[found.source].add(len(found.rows), bad)
-                            done[found.source] += len(found.rows)
-                            yield found
-                        failures, images = 0, len(block["row"])
-                        progress.advance(images)
-                        news = time.monotonic(), images, block["idle"].sum(), total - sum(done)
-                        if cluster.on_gpu and choice.switches(*news):
-                            say(f"JPEG decoding moves {'to the idle GPUs' if choice.on_gpu else 'back to the CPUs'}.")
-                            break
-            except ray.exceptions.RayTaskError as error:
-                raise explained(error) from None
-            except ray.exceptions.RayError as error:
-                if (failures := failures + 1) == _FRUITLESS_STARTS:
-                    raise ArcrayError(f"A worker keeps stopping; the same command continues. {error}") from error
-                say(f"A worker stopped. Starting again at image {sum(done) + 1:,}.")
-                call_the_roll(cluster)
-    if choice.waiting > STARVED:
-        say(f"The GPUs waited for images {choice.waiting:.0%} of the time. More CPUs or faster storage would help.")
-
-
-def explained(error: BaseException) -> BaseException:
-    """The error of ours that Ray wrapped on its way from a worker, or `error` itself."""
-    inner: BaseException | None = error
-    while inner is not None:
-        if isinstance(inner, ArcrayError) and not isinstance(inner, ray.exceptions.RayError):
-            return inner
-        inner = getattr(inner, "cause", None) or inner.__cause__
-    return error
+    with bar(title, sum(len(source.rows) for source in sources)) as progress, closing(blocks):
+        for block in blocks:
+            for found in _by_source(block):
+                paths, pairs = sources[found.source].paths, zip(found.rows, found.reasons, strict=True)
+                bad = {shown(paths[int(row)].as_py()): reason for row, reason in pairs if reason}
+                tallies[found.source].add(len(found.rows), bad)
+                yield found
+            progress.advance(len(block["row"]))

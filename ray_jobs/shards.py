@@ -1,7 +1,6 @@
 """Where a search's shards live: in this process if one worker is enough, and otherwise in Ray actors."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,8 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from arcray.core.compute import MAX_WORKERS, Cluster, Compute
 from arcray.core.errors import ArcrayError, UserError
 from arcray.core.progress import say
-from arcray.ray_jobs.attach import cluster_address
-from arcray.ray_jobs.cluster import local_gpus, session
+from arcray.ray_jobs.cluster import session, unstarted
 from arcray.retrieval.embeddings import Embeddings
 from arcray.retrieval.engine import check_faiss
 from arcray.retrieval.hosted import HostedShards
@@ -120,11 +118,9 @@ class ActorShards:
 
 def _alone(compute: Compute, size: int) -> Cluster | None:
     """This machine, if no cluster is attached and one worker is all that the job would get from a private Ray."""
-    if ray.is_initialized() or cluster_address():
-        return None
-    gpus = 0 if compute.device == "cpu" else local_gpus()
-    machine = Cluster((os.cpu_count() or 1,), gpus, gpus > 0, compute.workers)
-    return machine if plan_shards(machine, size, None)[1] == 1 and (gpus or compute.device != "gpu") else None
+    machine = unstarted(compute)
+    usable = machine and (machine.gpus or not machine.on_gpu) and plan_shards(machine, size, None)[1] == 1
+    return machine if usable else None
 
 
 @contextmanager

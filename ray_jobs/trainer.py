@@ -24,8 +24,7 @@ from arcray.core.errors import ArcrayError
 from arcray.core.progress import say
 from arcray.core.storage import scratch_folder
 from arcray.models import collectives
-from arcray.ray_jobs.feed import stream
-from arcray.ray_jobs.infer import explained
+from arcray.ray_jobs.feed import explained, stream
 from arcray.ray_jobs.local_train import FileConfig, without_idle_actors
 from arcray.ray_jobs.resize import as_it_is_now, call_the_roll
 from arcray.ray_jobs.restarts import Lookout, Restarts

@@ -24,7 +24,7 @@ from arcray.datasets.sources import open_images
 from arcray.inference.device_jpeg import DecoderChoice
 from arcray.inference.embedder import open_model
 from arcray.models import collectives
-from arcray.ray_jobs import feed, infer
+from arcray.ray_jobs import feed, infer, infer_actors
 from arcray.ray_jobs.restarts import Restarts
 from arcray.ray_jobs.trainer import fit
 from arcray.training import batches
@@ -117,7 +117,7 @@ def test_a_block_that_kills_every_data_worker_is_given_up(cluster, photos, monke
 
 def embed_with(actor, monkeypatch):
     """Its base class keeps its name, so that it is not pickled by value."""
-    monkeypatch.setattr(infer, "mapped", lambda pixels, _, **options: feed.mapped(pixels, actor, **options))
+    monkeypatch.setattr(infer_actors, "mapped", lambda pixels, _, **options: feed.mapped(pixels, actor, **options))
 
 
 def test_embedding_goes_on_after_its_actor_is_killed_and_with_jpegs_decoded_there(
@@ -126,7 +126,7 @@ def test_embedding_goes_on_after_its_actor_is_killed_and_with_jpegs_decoded_ther
     die_once, table, choices = killer(tmp_path), open_images(photos), []
     last = len(table) - 1
 
-    class Dying(infer._Model):
+    class Dying(infer_actors._Model):
         def __call__(self, block):
             (tmp_path / ("encoded" if "data" in block else "decoded")).touch()
             if block["row"][-1] == last:
@@ -140,10 +140,12 @@ def test_embedding_goes_on_after_its_actor_is_killed_and_with_jpegs_decoded_ther
         print(message)
 
     embed_with(Dying, monkeypatch)
-    monkeypatch.setattr(infer, "say", say)
-    monkeypatch.setattr(infer, "DecoderChoice", lambda *a, **k: choices.append(DecoderChoice(*a, **k)) or choices[0])
+    monkeypatch.setattr(infer_actors, "say", say)
+    monkeypatch.setattr(
+        infer_actors, "DecoderChoice", lambda *a, **k: choices.append(DecoderChoice(*a, **k)) or choices[0]
+    )
     monkeypatch.setattr("arcray.retrieval.embeddings_writer._FLUSH_SECONDS", 0)
-    done = arcray.embed(whole.model, photos, out=tmp_path / "out")
+    done = arcray.embed(whole.model, photos, out=tmp_path / "out", workers=1)
     assert int(re.search(r"Starting again at image (\d+)", capsys.readouterr().out)[1]) > 1
     assert {"encoded", "decoded", "killed actor"} <= {path.name for path in tmp_path.iterdir()}
     assert done.ids.to_pylist() == table["id"].to_pylist()
@@ -158,7 +160,7 @@ def test_embedding_starts_again_at_the_next_image_when_decoding_moves(cluster, p
         def place(self, count=None):
             return cluster.place()
 
-    class OnCpu(infer._Model):
+    class OnCpu(infer_actors._Model):
         def __init__(self, embedder, on_gpu, *rest):
             super().__init__(embedder, False, *rest)
 

@@ -284,7 +284,7 @@ def test_a_gpu_keeps_its_limit_and_padding_to_itself(sets, gpu_searches):
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_a_search_takes_the_gpu_that_faiss_can_use(sets, tmp_path, gpu_searches, without_ray, monkeypatch, device):
     monkeypatch.setattr("arcray.ray_jobs.search.is_small", lambda *_: False)
-    monkeypatch.setattr("arcray.ray_jobs.shards.local_gpus", lambda: 1)
+    monkeypatch.setattr("arcray.ray_jobs.cluster.local_gpus", lambda: 1)
     monkeypatch.setattr("arcray.retrieval.shard._has_tensor_cores", lambda: False)
     done = arcray.search(sets / "q", sets / "index", out=tmp_path / "r.parquet", k=20, device=device)
     assert bool(gpu_searches) == (device == "auto")

@@ -19,19 +19,19 @@ QUICK_TO_NOTICE = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "40", "RAY_TRAIN_PR
 PACED = """
 import dataclasses, os, sys, time
 from arcray.cli import main
-from arcray.ray_jobs import infer, restarts, train
+from arcray.ray_jobs import infer_actors, restarts, train
 from arcray.retrieval import embeddings_writer
 
 def pace(event, hurry=sys.argv.pop(1)):
     time.sleep(0 if os.path.exists(hurry) else 1)
 
-class Model(infer._Model):
+class Model(infer_actors._Model):
     def __call__(self, block):
         for _ in range(600 if block["row"][0] > 64 else 0):
             pace(block)
         return super().__call__(block)
 
-fit, infer._Model, restarts._GROWTH_SECONDS, embeddings_writer._FLUSH_SECONDS = train.fit, Model, 1, 0
+fit, infer_actors._Model, restarts._GROWTH_SECONDS, embeddings_writer._FLUSH_SECONDS = train.fit, Model, 1, 0
 train.fit = lambda job, *rest: fit(dataclasses.replace(job, steer=pace), *rest)
 main()
 """
