@@ -18,15 +18,29 @@ from benchmarks.compute import DEVICE, Measured
 from benchmarks.rows import ON_CPU, ON_GPU, Row
 
 _MOST_MEMORY, _LEAST_SUSTAINED = 0.65, 0.9
+_IN_WORKERS = ("step", "embed")
+_BYTES_TO_COMPILE_A_ROW = 15 * 2**30
+# Forking saves each process its imports, but the allocator's settings, which matter on CPUs, need a new program.
+_FRESH = multiprocessing.get_context("forkserver" if DEVICE.type == "cuda" else "spawn")
+_FRESH.set_forkserver_preload(["arcray.training.step", "ray.data"])
 
 
 @cache
 def measure(row: Row, *, ours: bool) -> Measured:
     """Each side gets a fresh process; ours with the allocator settings that arcray gives its workers."""
-    spawn, in_worker = multiprocessing.get_context("spawn"), ours and row.group in ("step", "embed")
-    with mock.patch.dict(os.environ, KEEP_HEAP_ENV if in_worker else {}), ProcessPoolExecutor(1, spawn) as pool:
+    settings = KEEP_HEAP_ENV if ours and row.group in _IN_WORKERS and DEVICE.type == "cpu" else {}
+    with mock.patch.dict(os.environ, settings), ProcessPoolExecutor(1, _FRESH) as pool:
         found: Any = pool.submit(row.measure, ours=ours).result()
     return found if isinstance(found, Measured) else Measured(found)
+
+
+def compile_together(rows: list[Row]) -> None:
+    """Fills torch's and Triton's caches, which takes one core a minute or two for each row."""
+    room = min(torch.cuda.get_device_properties().total_memory // _BYTES_TO_COMPILE_A_ROW, (os.cpu_count() or 1) // 2)
+    if min(room, len(rows)) > 1:
+        with ProcessPoolExecutor(room, _FRESH, max_tasks_per_child=1) as pool:
+            for row in rows:
+                pool.submit(row.measure, ours=True)  # a failure shows when the row is timed
 
 
 def lines(row: Row) -> Iterator[dict[str, Any]]:
@@ -60,17 +74,16 @@ def main() -> None:
     print(f"{machine}. Images or queries a second.")
     print(f"{'':<72}{'baseline':>12}{'arcray':>12}{'ratio':>8}{'target':>8}")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    chosen = [row for row in rows if row.group in (arguments.groups or groups) and arguments.only in row.work]
+    if DEVICE.type == "cuda":
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import could start CUDA before the fork
+        compile_together([row for row in chosen if row.group in _IN_WORKERS])
     found = []
-    for row in rows:
-        if row.group in (arguments.groups or groups) and arguments.only in row.work:
-            for line in lines(row):
-                target = "" if line["target"] is None else f"{line['target']:g}x"
-                print(
-                    "{name:<72}{baseline:>12,.1f}{arcray:>12,.1f}{ratio:>7.2f}x".format(**line) + f"{target:>8}",
-                    flush=True,
-                )
-                found.append(line)
-            arguments.json.write_text(json.dumps({"machine": machine, "rows": found}, indent=2) + "\n")
+    for line in (line for row in chosen for line in lines(row)):
+        target = "" if line["target"] is None else f"{line['target']:g}x"
+        print("{name:<72}{baseline:>12,.1f}{arcray:>12,.1f}{ratio:>7.2f}x".format(**line) + f"{target:>8}", flush=True)
+        found.append(line)
+        arguments.json.write_text(json.dumps({"machine": machine, "rows": found}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

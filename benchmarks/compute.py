@@ -92,7 +92,7 @@ def embed_work(config: Model, stage: Stage, *, ours: bool) -> tuple[int, Callabl
     if not _ON_GPU:
         pixels = {size: _pixels(batch, size)}
         return batch, lambda: embedder.embed(pixels)
-    blocks, threads = [{size: _pixels(BLOCK_BYTES // (3 * size**2), size)}] * 12, ThreadPoolExecutor(CALLS_AT_ONCE)
+    blocks, threads = [{size: _pixels(BLOCK_BYTES // (3 * size**2), size)}] * 36, ThreadPoolExecutor(CALLS_AT_ONCE)
     return len(blocks) * len(blocks[0][size]), lambda: list(threads.map(embedder.embed, blocks))
 
 

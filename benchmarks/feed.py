@@ -22,6 +22,7 @@ from benchmarks import baseline
 
 _FILES, _ROWS, _BATCH = 64, 200_000, 32
 _WARM_SECONDS, _SECONDS = 6.0, 8.0  # the first pass over shared memory is slow, on both sides
+_DELIVERIES = 3 * (os.cpu_count() or 1)  # a worker can take seconds over one
 
 
 def write_photos(folder: Path) -> list[str]:
@@ -38,11 +39,14 @@ def write_photos(folder: Path) -> list[str]:
 
 def _steady_rate(counts: Iterable[int]) -> float:
     arrivals: list[tuple[float, int]] = []
+    warm = None
     for count in counts:
-        arrivals.append((time.perf_counter(), count))
-        if arrivals[-1][0] - arrivals[0][0] > _WARM_SECONDS + _SECONDS:
+        now = time.perf_counter()
+        if now > (warm := warm or now + _WARM_SECONDS):
+            arrivals.append((now, count))
+        if now > warm + _SECONDS and len(arrivals) > _DELIVERIES:
             break
-    times, sizes = np.array([each for each in arrivals if each[0] - arrivals[0][0] > _WARM_SECONDS]).T
+    times, sizes = np.array(arrivals).T
     # The slope of images against time, since parallel workers deliver in bursts.
     return float(np.polyfit(times - times[0], sizes.cumsum(), 1)[0])
 

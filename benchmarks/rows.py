@@ -59,7 +59,8 @@ ON_CPU = [
     _embed("DINOv2-S", DINO, 224, 1.5),
     _search(2048, 500_000, 512, 2),
     _command(_B0_STEP, 512),
-    _command(_B0_EMBED, 2048),
+    _command(_B0_EMBED, 256),
+    _command(_B0_EMBED, 4096),
     Row("command", "search 16,384 x 0.5 M, 512-d", 1.5, partial(search_command, 16_384, 500_000, 512)),
 ]
 ON_GPU = [
@@ -74,6 +75,6 @@ ON_GPU = [
     _search(16_384, 1_000_000, 512, 10),
     _search(16_384, 1_000_000, 64, 8),
     _search(16_384, 1_000_000, 4096, 10),
-    _command(_DOLG_STEP, 9600),
+    _command(_DOLG_STEP, 8000),
     _command(_DOLG_EMBED, 20_000),
 ]

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
 import simplejpeg
@@ -14,6 +13,7 @@ from torchvision.io import decode_jpeg
 from arcray.datasets.blocks import Block
 from arcray.datasets.decode import TURNS, BadImage
 from arcray.datasets.encoded import DECODED, as_pixels
+from arcray.models.streams import side_stream
 
 _PIXELS_AT_ONCE = 2**27
 STARVED = 0.15
@@ -40,18 +40,13 @@ def decode_block(block: Block, sizes: tuple[int, ...], device: torch.device) -> 
     if device.type != "cuda":
         return _decode(block, sizes, device)
     # nvJPEG writes into freed memory without waiting for the work still queued on it. A stream has its own memory.
-    decoding, computing = _decoding_stream(device), torch.cuda.current_stream(device)
+    decoding, computing = side_stream(device, "decoding"), torch.cuda.current_stream(device)
     with torch.cuda.stream(decoding):
         pixels, block = _decode(block, sizes, device)
     computing.wait_stream(decoding)
     for batch in pixels.values():
         batch.record_stream(computing)
     return pixels, block
-
-
-@cache
-def _decoding_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _decode(block: Block, sizes: tuple[int, ...], device: torch.device) -> tuple[dict[int, Tensor], Block]:

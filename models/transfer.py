@@ -1,16 +1,11 @@
 """Arrays to the device, without making it or the host wait."""
 
-from functools import cache
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-@cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+from arcray.models.streams import side_stream
 
 
 def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -22,7 +17,7 @@ def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
     np.copyto(staged.numpy(), array)
     if device.type != "cuda":
         return staged.to(device)
-    copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
+    copying, computing = side_stream(device, "copying"), torch.cuda.current_stream(device)
     with torch.cuda.stream(copying):
         sent = staged.to(device, non_blocking=True)
     computing.wait_stream(copying)

@@ -21,9 +21,7 @@ _STORE_SHARE = 0.4
 _BLOCKS_AT_ONCE = 4096
 _SCHEDULING_SECONDS, _QUICK_TURNS = 0.04, 8
 _WIND_DOWN_SECONDS = 3.0
-# Ray Data takes about as long to replace a finished task as one runs, so two share each core.
-_TASK_CPUS = 0.5
-_CONSUMERS = "arcray.consumers"
+_SHARING = "arcray.sharing"
 # Ray Data's own default is without end, even for a block that kills every process that loads it.
 _TASK_RETRIES = 5
 
@@ -42,7 +40,7 @@ class _Pace(ExecutionCallback):
 
 class _Thrift(ExecutionCallback):
     def before_execution_starts(self, executor: Any) -> None:
-        restrain(executor._cluster_autoscaler, {"CPU": _TASK_CPUS}, executor._data_context.get_config(_CONSUMERS))
+        restrain(executor._cluster_autoscaler, *executor._data_context.get_config(_SHARING))
 
 
 def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]") -> Block:
@@ -57,13 +55,15 @@ def decoded(sources: Sequence[Blocks], *, consumers: int = 1) -> Iterator[ray.da
     for first in range(0, total, _BLOCKS_AT_ONCE):
         numbers = range(total)[first : first + _BLOCKS_AT_ONCE]
         dataset = ray.data.from_items(list(numbers), override_num_blocks=len(numbers))
-        _configure(dataset.context, consumers)
+        # More tasks than cores, since Ray Data is slow to replace one. But each is a process to start and to hold.
+        task_cpus = 0.5 if ray.cluster_resources().get("CPU", 0) < 8 else 0.8
+        _configure(dataset.context, task_cpus, consumers)
         yield mapped(
             dataset,
             _load,
             batch_size=None,
             fn_kwargs={"sources": shared},
-            num_cpus=_TASK_CPUS,
+            num_cpus=task_cpus,
             max_retries=_TASK_RETRIES,
         )
 
@@ -74,15 +74,15 @@ def mapped(dataset: ray.data.Dataset, work: Any, **options: Any) -> ray.data.Dat
         return dataset.map_batches(work, **options)
 
 
-def _configure(context: ray.data.DataContext, consumers: int) -> None:
+def _configure(context: ray.data.DataContext, task_cpus: float, consumers: int) -> None:
     context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = None  # blocks are sized already, and splitting one would split a step
     context.execution_options.preserve_order = True
     context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _Pace, _Thrift]
-    context.set_config(_CONSUMERS, consumers)
+    context.set_config(_SHARING, ({"CPU": task_cpus}, consumers))
     resources = ray.cluster_resources()
     cpus = resources.get("CPU", 1)  # a head may have none, and be alone while lost workers are replaced
-    ahead = (2 * cpus / _TASK_CPUS / consumers + 2) * BLOCK_BYTES
+    ahead = (2 * cpus / task_cpus / consumers + 2) * BLOCK_BYTES
     store = min(ahead, _STORE_SHARE * resources["object_store_memory"] / consumers)
     context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=store)
 

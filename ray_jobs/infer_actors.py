@@ -33,10 +33,10 @@ class _Model:
         self, embedder: "list[ray.ObjectRef[Embedder]]", on_gpu: bool, threads: int, precision: Precision, images: int
     ) -> None:
         torch.set_num_threads(threads)
-        torch.backends.cudnn.benchmark = True
         self._embedder: Embedder = ray.get(embedder[0])
         self._device = torch.device("cuda" if on_gpu else "cpu")
         compiled = self._embedder.repays_compiling(images, on_gpu=on_gpu) and can_compile(self._device)
+        torch.backends.cudnn.benchmark = compiled  # its trials take longer than a short job
         self._embedder.prepare(self._device, precision, compiled=compiled)
         self._decoding, self._counting = threading.Lock(), threading.Lock()
         self._calls, self._idle_since = 0, time.monotonic()

@@ -17,7 +17,7 @@ from arcray.recipes.schema import Runtime, Stage
 from arcray.training.graphs import graphed
 from arcray.training.optimizer import Optimizer
 
-# A larger network keeps a GPU busy without graphs, and gains from sending gradients while the backward pass runs.
+# On several GPUs, a larger network gains more from sending gradients while the backward pass runs.
 _MOST_GRAPHED_PARAMETERS = 200_000_000
 
 
@@ -71,7 +71,7 @@ class TrainStep:
         synchronised = device.type == "cuda" and stage.sync_batch_norm and collectives.world_size() > 1
         if device.type == "cuda":
             gc.collect()  # the stage before may still hold its graphs and its head
-            torch.backends.cudnn.benchmark = True
+            torch.backends.cudnn.benchmark = compiled  # its trials take longer than a short stage
             # The head stays in fp32: TF32 is as fast as bf16 there, without casting 500 MB of centres each step.
             torch.set_float32_matmul_precision("highest" if runtime.precision == "fp32" else "high")
         if synchronised:
@@ -86,7 +86,7 @@ class TrainStep:
         self._embed: nn.Module | None = None
         small = sum(parameter.numel() for parameter in network.parameters()) <= _MOST_GRAPHED_PARAMETERS
         capturable = device.type == "cuda" and not synchronised and not stage.activation_checkpointing
-        self._graphs = compiled and small and capturable
+        self._graphs = compiled and capturable and (small or collectives.world_size() == 1)
         if compiled:
             torch.compiler.reset()  # or each stage would count against the limit on recompiling
             accelerate_training(network, kernels=has_kernels(device) and dtype is not None)
