@@ -72,4 +72,4 @@ def test_two_graphed_workers_train_as_one_does(accumulation):
     """They share the GPU, so they meet through gloo."""
     first, second = on_workers(2, _share, accumulation)
     assert np.array_equal(first[1], second[1])
-    assert errors(first, trained("vit", compiled=False)).max() < 0.05
+    assert errors(first, trained("vit")).max() < 0.05
