@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 _CANDIDATES_AT_ONCE = 2**21
 _HALF_QUERIES = 256  # in a batch; fewer in all do not repay the bfloat16 copy
 _HALF_FEWEST = 16  # a product with fewer queries at once is no faster in bfloat16
-# Each candidate of that engine costs as much as it saves on so many rows, and then on so many more values.
-_CANDIDATE_ROWS, _CANDIDATE_VALUES = 16, 24_000
+_HALF_ROWS = 2**13
+_CANDIDATE_ROWS = 5  # each candidate of that engine costs as much as it saves on so many rows
+_LONG_VECTOR = 256  # values that take longer to fetch from memory than their row number takes to sort
 
 Rescore = Callable[[Ints, Ints], Floats]
 """Exact scores [n, width], from n query numbers and their rows [n, width]."""
@@ -98,7 +99,7 @@ class CpuIndex:
         """The bfloat16 engine, if it is the faster for this search, and the work so far repays its start."""
         self._asked += queries
         rows, dim = self._matrix.shape
-        least_rows = _half_width(k, dim) * (_CANDIDATE_ROWS + _CANDIDATE_VALUES / dim)
+        least_rows = max(_half_width(k, dim) * _CANDIDATE_ROWS, _HALF_ROWS)
         if queries < _HALF_FEWEST or min(rows, HALF_SPAN) < least_rows or self._engine.on_gpu:
             return None
         worth_importing = "torch" in sys.modules or not is_small(self._asked, self._whole_set, dim)
@@ -143,8 +144,11 @@ class CpuIndex:
         return best
 
     def _cosines(self, queries: Floats, rows: Ints) -> Floats:
-        asking = np.arange(len(rows)).repeat(rows.shape[1])
-        return products(_extend(queries, 0.0), asking, self._matrix, rows.ravel()).reshape(rows.shape)
+        pairs, cosines = np.arange(rows.size), np.empty(rows.size, np.float32)
+        if queries.shape[1] >= _LONG_VECTOR and rows.size > len(self._matrix):  # each row is then fetched once
+            pairs = np.sort(rows.ravel() << 32 | pairs) & 2**32 - 1
+        cosines[pairs] = products(_extend(queries, 0.0), pairs // max(1, rows.shape[1]), self._matrix, rows.take(pairs))
+        return cosines.reshape(rows.shape)
 
 
 def _full_width(k: int) -> int:

@@ -14,7 +14,6 @@ def _small_tiles(monkeypatch):
     monkeypatch.setattr("arcray.retrieval.cpu_engine.HALF_SPAN", 2**15)
     monkeypatch.setattr("arcray.retrieval.cpu_engine._TILE", 2**12)
     monkeypatch.setattr("arcray.retrieval.cpu_index._HALF_QUERIES", 16)
-    monkeypatch.setattr("arcray.retrieval.cpu_index._CANDIDATE_VALUES", 0)
 
 
 def vectors(rng, count, dim):

@@ -36,6 +36,7 @@ def test_rounding_depends_on_neither_shards_nor_chunks(monkeypatch):
     whole = rank(queries, distinct[copies], 110)
     np.testing.assert_array_equal(whole.rows, best((unit(queries) @ unit(distinct).T)[:, copies], 110))
     monkeypatch.setattr("arcray.retrieval.search._CHUNK_QUERIES", 7)
+    monkeypatch.setattr("arcray.retrieval.cpu_index._LONG_VECTOR", 131)
     split = rank(queries, distinct[copies], 110, shards=3)
     np.testing.assert_array_equal(split.rows, whole.rows)
     np.testing.assert_array_equal(split.scores, whole.scores)
