@@ -1,5 +1,7 @@
 """The command line. Each command calls the Python function of the same name and prints its result."""
 
+import atexit
+import gc
 import sys
 
 from typer import Typer
@@ -21,6 +23,7 @@ app.add_typer(cli_data.app, name="data")
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    atexit.register(gc.freeze)  # or Python spends over a second on collecting torch's modules
     try:
         app(prog_name="arcray")
     except (ArcrayError, OSError) as error:

@@ -25,6 +25,7 @@ def embed(
     wait: o.Wait = DEFAULT_WAIT,
 ) -> None:
     """Write an embedding for each image."""
+    o.check_found([images])
     scales = scale or [1.0]
     done = arcray.embed(model, images, out=out, size=size, scales=scales, workers=workers, device=device, wait=wait)
     print(f"{done.count:,} embeddings of {done.dim} values: {done.path}")

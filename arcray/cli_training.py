@@ -31,6 +31,7 @@ def run(
     wait: o.Wait = DEFAULT_WAIT,
 ) -> None:
     """Train, embed, search, re-rank and score."""
+    o.check_found(data)
     done = arcray.run(recipe, data, out=out, overrides=overrides or (), workers=workers, device=device, wait=wait)
     show_run(done.metrics)
 
@@ -46,6 +47,7 @@ def train(
     wait: o.Wait = DEFAULT_WAIT,
 ) -> None:
     """Train a model, or continue an unfinished run."""
+    o.check_found(data)
     arcray.train(recipe, data, out=out, overrides=overrides or (), workers=workers, device=device, wait=wait)
 
 

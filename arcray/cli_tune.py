@@ -32,6 +32,7 @@ def tune(
     wait: o.Wait = DEFAULT_WAIT,
 ) -> None:
     """Search for the best recipe, or continue an unfinished search."""
+    o.check_found(data)
     done = arcray.tune(
         space,
         data,

@@ -21,3 +21,11 @@ Photos = Annotated[int, Option(help="The most training photos to fit on.")]
 Seed = Annotated[int, Option(help="Fixes the random choices.")]
 Size = Annotated[int | None, Option(help="The input's side in pixels, in place of the model's own.")]
 Scales = Annotated[list[float] | None, Option(help="Repeat to average over several multiples of the size.")]
+
+
+def check_found(data: list[str]) -> None:
+    """Refuse a mistyped path before the command imports torch, which takes seconds."""
+    from arcray.datasets.sources import find_data
+
+    for spec in data:
+        find_data(spec)

@@ -22,12 +22,17 @@ from arcray.datasets.tables import list_table, other_columns, read_listed
 _TABLE = f"a table ({', '.join(TABLE_SUFFIXES)})"
 
 
+def find_data(spec: PathLike) -> tuple[str | None, Source]:
+    """The two parts of `[NAME=]PATH`, if the path exists."""
+    named = re.fullmatch(r"([A-Za-z][\w-]*)=(.*)", spelling(spec), re.DOTALL)
+    if named and ("://" in named[2] or not source_of(spec).path.exists()):
+        return named[1], _existing(named[2])
+    return None, _existing(spec)
+
+
 def open_data(spec: PathLike, seed: int) -> Data:
     """The data set at `[NAME=]PATH`. `seed` draws the queries if it has no split of its own."""
-    name, named = None, re.fullmatch(r"([A-Za-z][\w-]*)=(.*)", spelling(spec), re.DOTALL)
-    if named and ("://" in named[2] or not source_of(spec).path.exists()):
-        name, spec = named.groups()
-    source = _existing(spec)
+    name, source = find_data(spec)
     source.allow(source.options)
     return dataclasses.replace(read_data(source, seed), name=name)
 

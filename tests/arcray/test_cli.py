@@ -38,6 +38,14 @@ def test_help_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+@pytest.mark.parametrize("words", ["embed model nowhere", "train default --data shop=nowhere"])
+def test_a_wrong_path_is_refused_before_torch_is_imported(words, tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from arcray.cli import main; main()"
+    command = [sys.executable, "-c", code, *words.replace("nowhere", str(tmp_path / "nowhere")).split(), "--out", "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "nowhere does not exist" in done.stderr
+
+
 def test_every_public_name_resolves():
     assert all(callable(getattr(arcray, name)) for name in dir(arcray))
 
