@@ -26,6 +26,7 @@ from arcray.ray_jobs.resize import as_it_is_now, call_the_roll
 
 # What killed a worker this often without a block between, most often memory, would go on killing it.
 _FRUITLESS_STARTS = 3
+_BLOCKS_QUEUED_ON_A_GPU = 8  # it gets through several while Ray Data's scheduler takes one turn
 
 
 class _Model:
@@ -72,6 +73,7 @@ def _batches(
                 min_size=min(placement.count, blocks),
                 max_size=min(most, blocks),
                 max_concurrent_calls_per_actor=calls,
+                max_tasks_in_flight_per_actor=_BLOCKS_QUEUED_ON_A_GPU if cluster.on_gpu else None,
                 enable_true_multi_threading=calls > 1,
             ),
             fn_constructor_args=([shared], cluster.on_gpu, placement.threads, precision, images // placement.count),
