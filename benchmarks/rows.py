@@ -75,6 +75,6 @@ ON_GPU = [
     _search(16_384, 1_000_000, 512, 10),
     _search(16_384, 1_000_000, 64, 8),
     _search(16_384, 1_000_000, 4096, 10),
-    _command(_DOLG_STEP, 8000),
+    _command(_DOLG_STEP, 6400),
     _command(_DOLG_EMBED, 20_000),
 ]

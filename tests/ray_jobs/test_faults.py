@@ -48,7 +48,8 @@ def whole(photos, tmp_path_factory):
 def assert_same_training(folder, whole):
     torch.testing.assert_close(learnt(folder), learnt(whole), atol=1e-5, rtol=0)
     for ours, theirs in zip(read_state(folder).epochs, read_state(whole).epochs, strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)  # a photo more or less would move an epoch's loss
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)  # a photo more or less would move it
+        assert ours == pytest.approx(theirs, abs=5e-3)  # rounding can swap two validation photos that nearly tie
 
 
 def killer(marks):
