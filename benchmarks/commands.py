@@ -16,7 +16,9 @@ from benchmarks.feed import write_photos
 _PHOTOS_IN_A_CLASS = 2
 
 
-def command(job: str, config: Model, stage: Stage, photos: int, classes: int = 0, *, ours: bool) -> Measured:
+def command(
+    job: str, config: Model, stage: Stage, photos: int, classes: int = 0, *, ours: bool, options: str = ""
+) -> Measured:
     """Images a second over the whole command, and once it is under way. Training draws its photos from `classes`."""
     recipe = Recipe(
         model=config.model_copy(update={"pretrained": False}),
@@ -37,7 +39,7 @@ def command(job: str, config: Model, stage: Stage, photos: int, classes: int = 0
             words = ["arcray", job, recipe_file, "--data", table, "--out", out]
         elif ours:
             save_network(build_network(recipe.model, stage.geometry, pretrained=False), model)
-            words = ["arcray", job, model, table, "--out", out]
+            words = ["arcray", job, model, table, "--out", out, *options.split()]
         started = time.perf_counter()
         done = subprocess.run([sys.executable, "-m", *map(str, words)], capture_output=True, text=True)
         seconds = time.perf_counter() - started

@@ -41,11 +41,12 @@ def _search(queries: int, gallery: int, dim: int, target: float) -> Row:
     return Row("search", f"{queries:,} x {gallery / 1e6:g} M, {dim}-d", target, partial(search, queries, gallery, dim))
 
 
-def _command(bare: Row, photos: int) -> Row:
+def _command(bare: Row, photos: int, options: str = "") -> Row:
     config, stage, *classes = bare.measure.args
     job = "train" if classes else "embed"
-    work = partial(command, job, config, stage, photos, *classes)
-    return Row("command", f"{job} {bare.work.split(', batch')[0]}, {photos:,} photos", None, work, bare)
+    work = partial(command, job, config, stage, photos, *classes, options=options)
+    name = f"{job} {bare.work.split(', batch')[0]}, {photos:,} photos {options}"
+    return Row("command", name.strip(), None, work, bare)
 
 
 _FEED = [Row("feed", f"{size} px", target, partial(feed, size)) for size, target in ((224, 6), (448, 3.5), (768, 5))]
@@ -59,8 +60,8 @@ ON_CPU = [
     _embed("DINOv2-S", DINO, 224, 1.5),
     _search(2048, 500_000, 512, 2),
     _command(_B0_STEP, 512),
-    _command(_B0_EMBED, 256),
-    _command(_B0_EMBED, 4096),
+    _command(_B0_EMBED, 2048),
+    _command(_B0_EMBED, 2048, "--workers 1"),  # which insists on Ray
     Row("command", "search 16,384 x 0.5 M, 512-d", 1.5, partial(search_command, 16_384, 500_000, 512)),
 ]
 ON_GPU = [

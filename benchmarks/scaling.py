@@ -25,7 +25,7 @@ from benchmarks.search import RandomVectors
 
 _STAGE = Stage(size=32, epochs=1, batch_size=128)
 _MODEL = Model(backbone="timm:test_vit", pretrained=False, pooling="token", neck="linear", dim=64)
-_TRAINED, _EMBEDDED, _LONG_MANIFEST = 3_000, 5_000, 4_000_000
+_TRAINED, _EMBEDDED, _LONG_MANIFEST = 3_000, 4_000, 4_000_000
 # Just past the size at which a search may import torch, whose 550 MiB would otherwise look like growth.
 _QUERIES, _GALLERY = 10_000, 250_000
 _CLASSES, _PHOTOS_IN_A_CLASS = 100, 20  # the first for the tenfold runs, the second as in GLDv2
@@ -69,7 +69,15 @@ def _train(folder: Path, rows: int, classes: int = _CLASSES) -> Words:
 
 def _embed(folder: Path, rows: int) -> Words:
     save_network(build_network(_MODEL, _STAGE.geometry, pretrained=False), folder / "model")
-    return ["embed", folder / "model", _manifest(folder, rows, _CLASSES), "--out", folder / "embeddings"]
+    return [
+        "embed",
+        folder / "model",
+        _manifest(folder, rows, _CLASSES),
+        "--out",
+        folder / "embeddings",
+        "--workers",
+        1,
+    ]
 
 
 def _search(folder: Path, queries: int, gallery: int) -> Words:

@@ -6,9 +6,11 @@ the file could not be read) and `pixels_S` (uint8 N x S x S x 3) for each size S
 
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,7 +29,7 @@ BLOCK_BYTES = 150 * 2**20
 _FEWEST_BLOCKS = 8
 _FEWEST_IMAGES = 32
 _MOST_IMAGES = 1024  # the first batch waits for a whole block
-_THREADS = 8
+_THREADS = 16
 
 
 class Blocks(Protocol):
@@ -48,10 +50,15 @@ def load_in_process(blocks: Blocks) -> Iterator[Block]:
 
 
 def load_in_threads(load: Callable[[int], Block], count: int) -> Generator[Block, None, None]:
-    """In order, and as far ahead as the threads get. Close the result."""
-    pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
+    """In order, and a little ahead. Close the result."""
+    threads = min(_THREADS, os.cpu_count() or 1)
+    pool = ThreadPoolExecutor(threads)
     try:
-        yield from pool.map(load, range(count))
+        started = (pool.submit(load, index) for index in range(count))
+        ahead = deque(islice(started, threads))
+        while ahead:
+            ahead.extend(islice(started, 1))
+            yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -1,6 +1,5 @@
 """Gets a job its Ray: the caller's own, the cluster in RAY_ADDRESS, or a private one on this machine."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +17,7 @@ from arcray.ray_jobs.attach import attached, cluster_address
 from arcray.ray_jobs.autoscaling import ask_for_feed, find_autoscaler, provide
 from arcray.ray_jobs.chatter import driver_logs_to, log_worker_output
 from arcray.ray_jobs.node_watch import NodeWatch, some_files
-from arcray.ray_jobs.private import private_ray
+from arcray.ray_jobs.private import local_cpus, private_ray
 
 _private = False
 _visit: "_Visit | None" = None
@@ -103,7 +102,7 @@ def unstarted(compute: Compute) -> Cluster | None:
     if ray.is_initialized() or cluster_address():
         return None
     gpus = 0 if compute.device == "cpu" else local_gpus()
-    return Cluster((os.cpu_count() or 1,), gpus, _gpus_needed(compute, gpus) > 0, compute.workers, private=True)
+    return Cluster((local_cpus(),), gpus, _gpus_needed(compute, gpus) > 0, compute.workers, private=True)
 
 
 def _gpus_needed(compute: Compute, gpus: int) -> int:

@@ -13,7 +13,7 @@ from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 from arcray.core.errors import ArcrayError
 from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks, load_from
-from arcray.ray_jobs.autoscaling import restrain
+from arcray.ray_jobs.autoscaling import live_nodes, restrain
 
 # Of the object store, for all feeds together; the rest is headroom, so that nothing spills to disk.
 _STORE_SHARE = 0.4
@@ -49,15 +49,19 @@ def _load(numbers: Block, sources: "ray.ObjectRef[Sequence[Blocks]]") -> Block:
     return load_from(ray.get(sources), index)
 
 
+def _task_cpus() -> float:
+    """More tasks than cores, since Ray Data is slow to replace one. But each is a process to start and to hold."""
+    smallest = min(filter(None, (node["Resources"].get("CPU") for node in live_nodes())), default=0)
+    return 0.5 if smallest < 8 else 0.8
+
+
 def decoded(sources: Sequence[Blocks], *, consumers: int = 1) -> Iterator[ray.data.Dataset]:
     """The sources' blocks in order, with a `source` column. `consumers` such feeds share the cluster."""
     total, shared = sum(map(len, sources)), ray.put(sources)
     for first in range(0, total, _BLOCKS_AT_ONCE):
         numbers = range(total)[first : first + _BLOCKS_AT_ONCE]
         dataset = ray.data.from_items(list(numbers), override_num_blocks=len(numbers))
-        # More tasks than cores, since Ray Data is slow to replace one. But each is a process to start and to hold.
-        task_cpus = 0.5 if ray.cluster_resources().get("CPU", 0) < 8 else 0.8
-        _configure(dataset.context, task_cpus, consumers)
+        _configure(dataset.context, task_cpus := _task_cpus(), consumers)
         yield mapped(
             dataset,
             _load,

@@ -1,4 +1,4 @@
-"""Batch inference: on Ray's actors, or in this process if the job would be done before they had started."""
+"""Batch inference: on Ray's actors, or in this process if the job would not repay their start."""
 
 import copy
 from collections.abc import Generator, Iterator, Sequence
@@ -18,10 +18,8 @@ from arcray.datasets.references import shown
 from arcray.datasets.tally import Tally
 from arcray.inference.embedder import Embedder
 from arcray.models.precision import Precision
+from arcray.ray_jobs.chores import RAY_IMAGES
 from arcray.ray_jobs.infer_actors import on_actors
-
-# Such a job decodes ahead without limit, so its pixels must fit in memory.
-_FEW_IMAGES, _FEW_BYTES = 4000, 600 * 2**20
 
 
 @dataclass(frozen=True)
@@ -35,20 +33,33 @@ class Inferred:
 
 
 def runs_here(sources: Sequence[ImageBlocks], cluster: Cluster) -> bool:
-    images = sum(len(source.rows) for source in sources)
-    small = images <= _FEW_IMAGES and images * sum(3 * size**2 for size in sources[0].sizes) <= _FEW_BYTES
+    small = sum(len(source.rows) for source in sources) < RAY_IMAGES
     # A process never gives back all of a GPU's memory, and where Ray is up, trainers may need it.
     return small and cluster.private and cluster.workers is None and not (cluster.on_gpu and ray.is_initialized())
+
+
+class _SmallBlocks(ImageBlocks):
+    """A thread cannot be interrupted, so Ctrl-C waits for the blocks that are being decoded."""
+
+    @property
+    def block_images(self) -> int:
+        return min(32, super().block_images)
 
 
 def _in_this_process(
     embedder: Embedder, sources: Sequence[ImageBlocks], cluster: Cluster, precision: Precision
 ) -> Generator[Block, None, None]:
-    own = copy.deepcopy(embedder)
-    own.prepare(torch.device("cuda" if cluster.on_gpu else "cpu"), precision)
-    with closing(load_in_threads(partial(load_from, sources), sum(map(len, sources)))) as blocks:
-        for block in blocks:
-            yield block | {"vector": own.embed({size: block[pixels_key(size)] for size in own.sizes})}
+    own, threads, cut = copy.deepcopy(embedder), torch.get_num_threads(), [_SmallBlocks(**vars(s)) for s in sources]
+    try:
+        torch.set_num_threads(min(threads, cluster.cpus))  # torch does not see a container's limit
+        own.prepare(torch.device("cuda" if cluster.on_gpu else "cpu"), precision)
+        with closing(load_in_threads(partial(load_from, cut), sum(map(len, cut)))) as blocks:
+            for block in blocks:
+                yield block | {"vector": own.embed({size: block[pixels_key(size)] for size in own.sizes})}
+    finally:
+        del own
+        torch.cuda.empty_cache()
+        torch.set_num_threads(threads)
 
 
 def _by_source(block: Block) -> Iterator[Inferred]:

@@ -34,6 +34,11 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def local_cpus() -> int:
+    """Within a container's limit."""
+    return max(1, int(get_num_cpus(override_docker_cpu_warning=True)))
+
+
 @contextmanager
 def private_ray() -> Iterator[None]:
     settings = {
@@ -58,7 +63,7 @@ def private_ray() -> Iterator[None]:
             with environment({"HOME": home}):
                 ray.init(
                     address="local",
-                    num_cpus=max(2, int(get_num_cpus())),  # one for the workers and one for Ray Data
+                    num_cpus=max(2, local_cpus()),  # one for the workers and one for Ray Data
                     include_dashboard=False,
                     runtime_env={"env_vars": {"HOME": real_home} | KEEP_HEAP_ENV},
                 )

@@ -2,7 +2,7 @@
 
 Every index scores its results by a float32 sum whose rounding depends on nothing but the two vectors, and proves that
 no other row can reach the k-th place. So equal vectors tie exactly, ties go to the lower row, and the result is the
-same however the gallery is split.
+same however the gallery is split among processors of one kind.
 """
 
 import os

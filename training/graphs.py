@@ -37,7 +37,9 @@ class Graphed(nn.Module):
         self._outputs: Tensor = outputs.detach()
         self._output_gradient = torch.empty_like(outputs)
         with torch.cuda.graph(self._backward, self._forward.pool(), stream, capture_error_mode="thread_local"):
-            self._gradients = torch.autograd.grad(outputs, self._learning, self._output_gradient)
+            self._gradients = torch.autograd.grad(
+                outputs, self._learning, self._output_gradient, materialize_grads=True
+            )
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = _Replay.apply(self, inputs, *self._learning)
@@ -65,7 +67,7 @@ def _waits_for_host(module: nn.Module, example: Tensor) -> bool:
     """Runs both passes twice: once to compile and tune them, and once to see whether a graph can hold them."""
 
     def both_passes() -> None:
-        torch.autograd.grad(module(example).sum(), _learning(module))
+        torch.autograd.grad(module(example).sum(), _learning(module), allow_unused=True)
 
     both_passes()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype

@@ -1,6 +1,8 @@
 """A small job is embedded by the process that asks for it."""
 
 import shutil
+import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import arcray
 from arcray.core.compute import Cluster, Compute
-from arcray.datasets.blocks import ImageBlocks, load_in_process
+from arcray.datasets.blocks import ImageBlocks, load_in_process, load_in_threads
 from arcray.datasets.sources import open_images
 from arcray.inference.embedder import from_network
 from arcray.ray_jobs.embed import embed_sets
@@ -24,19 +26,28 @@ def without_ray(monkeypatch):
     monkeypatch.setattr("arcray.ray_jobs.embed.logged_session", None)
 
 
-def sources(*counts, sizes=(224,)):
-    return [ImageBlocks(None, np.arange(count), sizes) for count in counts]
+def sources(*counts):
+    return [ImageBlocks(None, np.arange(count), (224,)) for count in counts]
 
 
 def test_only_a_small_job_that_names_no_workers_stays_off_ray(monkeypatch):
-    assert runs_here(sources(2000, 2000), LAPTOP)
-    assert not runs_here(sources(2000, 2001, sizes=(32,)), LAPTOP)
-    assert not runs_here(sources(1000, sizes=(224, 448)), LAPTOP)
+    assert runs_here(sources(10_000, 9999), LAPTOP)
+    assert not runs_here(sources(10_000, 10_000), LAPTOP)
     assert not runs_here(sources(9), replace(LAPTOP, workers=1))
     assert not runs_here(sources(9), replace(LAPTOP, private=False))
     for up in (False, True):
         monkeypatch.setattr("ray.is_initialized", lambda up=up: up)
         assert runs_here(sources(9), replace(LAPTOP, gpus=1, on_gpu=True)) != up
+
+
+def test_threads_keep_the_order_and_stay_just_ahead(monkeypatch):
+    monkeypatch.setattr("arcray.datasets.blocks._THREADS", 2)
+    assert list(load_in_threads(lambda index: index, 50)) == list(range(50))
+    begun = []
+    with closing(load_in_threads(begun.append, 50)) as blocks:
+        next(blocks)
+        time.sleep(0.1)
+    assert 0 < len(begun) <= 3
 
 
 def test_each_set_gets_its_own_vectors_and_the_model_stays_as_it_was(photos, tmp_path, without_ray):
