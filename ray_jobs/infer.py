@@ -33,7 +33,9 @@ class Inferred:
 
 
 def runs_here(sources: Sequence[ImageBlocks], cluster: Cluster) -> bool:
-    small = sum(len(source.rows) for source in sources) < RAY_IMAGES
+    # On CPUs, large images gain from the allocator's settings that only a new process can have.
+    weight = 1 if cluster.on_gpu else max(1, (max(sources[0].sizes) / 224) ** 2)
+    small = weight * sum(len(source.rows) for source in sources) < RAY_IMAGES
     # A process never gives back all of a GPU's memory, and where Ray is up, trainers may need it.
     return small and cluster.private and cluster.workers is None and not (cluster.on_gpu and ray.is_initialized())
 

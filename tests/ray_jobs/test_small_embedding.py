@@ -26,18 +26,19 @@ def without_ray(monkeypatch):
     monkeypatch.setattr("arcray.ray_jobs.embed.logged_session", None)
 
 
-def sources(*counts):
-    return [ImageBlocks(None, np.arange(count), (224,)) for count in counts]
+def sources(*counts, size=224):
+    return [ImageBlocks(None, np.arange(count), (size,)) for count in counts]
 
 
 def test_only_a_small_job_that_names_no_workers_stays_off_ray(monkeypatch):
     assert runs_here(sources(10_000, 9999), LAPTOP)
     assert not runs_here(sources(10_000, 10_000), LAPTOP)
+    assert not runs_here(sources(5000, size=448), LAPTOP)
     assert not runs_here(sources(9), replace(LAPTOP, workers=1))
     assert not runs_here(sources(9), replace(LAPTOP, private=False))
     for up in (False, True):
         monkeypatch.setattr("ray.is_initialized", lambda up=up: up)
-        assert runs_here(sources(9), replace(LAPTOP, gpus=1, on_gpu=True)) != up
+        assert runs_here(sources(5000, size=448), replace(LAPTOP, gpus=1, on_gpu=True)) != up
 
 
 def test_threads_keep_the_order_and_stay_just_ahead(monkeypatch):
