@@ -1,17 +1,24 @@
-"""Candidates from a bfloat16 product, on CPUs that multiply that type several times faster than float32."""
+"""Candidates from a bfloat16 product, on CPUs that multiply that type several times faster than float32.
 
+A random sample of the rows gives each query a floor that a few more than the wanted rows exceed, whatever the gallery
+holds. So scores are sifted while they are in the cache, and few are ever sorted.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from arcray.retrieval.arrays import Floats
-from arcray.retrieval.engine import HALF_SPAN
-from arcray.retrieval.ranking import Ranking
+from arcray.retrieval.arrays import Floats, Ints
+from arcray.retrieval.ranking import Ranking, ordered
 
 _TILE = 2**14
 """Gallery rows whose scores stay in the cache."""
 _GROUP = 16
-_CROWDED = 128
-"""With fewer rows than this for each candidate, it pays to take the maxima of smaller groups too."""
+"""Rows that are passed over together if their best is."""
+_ROWS_PER_SAMPLE = 32
 _ROUNDING = 2**-8
 
 
@@ -25,58 +32,77 @@ class HalfEngine:
         self._rounding, step = 0.0, max(1, 2**18 // gallery.shape[1])
         for rough, exact in zip(self._rough.split(step), torch.from_numpy(gallery).split(step), strict=True):
             self._rounding = max(self._rounding, float((exact - rough.copy_(exact)).norm(dim=1).max()))
+        self._sampled = np.random.default_rng(0).choice(len(gallery), len(gallery) // _ROWS_PER_SAMPLE, replace=False)
+        self._sample = self._rough[self._sampled]
         self._scores = torch.empty(0, dtype=torch.bfloat16)
 
     def candidates(self, queries: Floats, offsets: Floats | None, k: int) -> Ranking:
-        """k rows for each query. Each comes with a score that neither it nor any later or unlisted row exceeds."""
+        """k rows for each query. Each comes with a score that neither it nor any later or unlisted row exceeds.
+
+        Where too few are above the floor, as among ties, row 0 fills the list, with a score that bounds only others.
+        """
         exact = torch.tensor(queries, dtype=torch.float32)
         rough = exact.bfloat16()
         boosts = None if offsets is None else torch.tensor(offsets).bfloat16()
         asked = rough.T.contiguous()
-        spans = [self._best_of_span(asked, boosts, start, k) for start in range(0, len(self._rough), HALF_SPAN)]
-        scores, places = torch.cat([scores for scores, _ in spans], 1).float().topk(k)
-        rows = torch.cat([rows for _, rows in spans], 1).gather(1, places)
+        floors = self._floors(asked, boosts, k)
+        best = _best(*self._above(floors, asked, boosts), floors.float().numpy(), k)
+        scores = torch.from_numpy(best.scores)
 
         # Cauchy-Schwarz bounds what rounding each side does. Then come the float32 sums, and the rounding of the
         # cosine, and with offsets that of the offset and of the total.
         rounding = (exact - rough).norm(dim=1, keepdim=True)
         error = rounding + (exact.norm(dim=1, keepdim=True) + rounding) * (self._rounding + exact.shape[1] * 2**-23)
         rounded = scores.abs() if boosts is None else 2 * (scores.abs() + float(boosts.abs().max()))
-        return Ranking(rows.numpy(), (scores + 1.02 * (error + _ROUNDING * rounded)).numpy())
+        return Ranking(best.rows, (scores + 1.02 * (error + _ROUNDING * rounded)).numpy())
 
-    def _best_of_span(self, asked: Tensor, boosts: Tensor | None, start: int, k: int) -> tuple[Tensor, Tensor]:
-        gallery, count = self._rough[start : start + HALF_SPAN], asked.shape[1]
-        height = -(-len(gallery) // _GROUP**2) * _GROUP**2
-        # Kept between calls, since faulting in fresh pages would cost as much as the product.
-        scores = self._scores.resize_(height, count)
-        scores[len(gallery) :] = -torch.inf
-        maxima = torch.empty(height // _GROUP, count, dtype=torch.bfloat16)
-        for low in range(0, len(gallery), _TILE):
-            high = min(low + _TILE, len(gallery))
-            torch.mm(gallery[low:high], asked, out=scores[low:high])
+    def _tiles(self, gallery: Tensor, asked: Tensor, boosts: Tensor | None) -> Iterator[Tensor]:
+        """Scores [groups, `_GROUP`, queries], which last until the next are made."""
+        for start in range(0, len(gallery), _TILE):
+            rows = gallery[start : start + _TILE]
+            # Kept between calls, since faulting in fresh pages would cost as much as the product.
+            scores = self._scores.resize_(math.ceil(len(rows) / _GROUP) * _GROUP, asked.shape[1])
+            torch.mm(rows, asked, out=scores[: len(rows)])
             if boosts is not None:
-                scores[low:high] += boosts[start + low : start + high, None]
-            groups = scores[low : low + _TILE].view(-1, _GROUP, count)
-            torch.amax(groups, 1, out=maxima[low // _GROUP : (low + _TILE) // _GROUP])
-        finer, coarser = [_quartered(scores)] if height < _CROWDED * k else [], _quartered(maxima)
-        best, rows = _top([scores, *finer, maxima, coarser, _quartered(coarser)], k)
-        return best, rows + start
+                scores[: len(rows)] += boosts[start : start + _TILE, None]
+            scores[len(rows) :] = -torch.inf
+            yield scores.view(-1, _GROUP, asked.shape[1])
+
+    def _floors(self, asked: Tensor, boosts: Tensor | None, k: int) -> Tensor:
+        """For each query, a score that k rows are all but sure to exceed."""
+        expected = k / _ROWS_PER_SAMPLE
+        rank = math.ceil(expected + 3 * math.sqrt(expected) + 2)
+        tiles = self._tiles(self._sample, asked, None if boosts is None else boosts[self._sampled])
+        sparse = len(self._sample) >= 4 * _GROUP * rank  # so the best seldom share a group
+        scores = torch.cat([tile.amax(1) if sparse else tile.flatten(0, 1).clone() for tile in tiles])
+        return scores.T.contiguous().topk(min(rank, len(self._sample)), sorted=False).values.amin(1)
+
+    def _above(self, floors: Tensor, asked: Tensor, boosts: Tensor | None) -> tuple[Ints, Ints, Floats]:
+        """The query, the row and the value of every score above its query's floor."""
+        # Against a positive number, floats compare as their bits do, and integers are several times faster.
+        kind = torch.int16 if floors.min() > 0 else torch.bfloat16
+        floors, found = floors.view(kind), []
+        for number, tile in enumerate(self._tiles(self._rough, asked, boosts)):
+            groups, queries = _places(tile.view(kind).amax(1) > floors)
+            members = tile.view(kind)[groups, :, queries]
+            pairs, within = _places(members > floors[queries, None])
+            rows = number * _TILE + groups[pairs] * _GROUP + within
+            found.append((queries[pairs], rows, members[pairs, within].view(torch.bfloat16).float()))
+        queries, rows, scores = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
+        return queries, rows, scores
 
 
-def _quartered(scores: Tensor) -> Tensor:
-    return scores.view(-1, 4, scores.shape[1]).amax(1)
+def _places(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """As `nonzero`, which takes ten times as long over a sparse mask."""
+    rows, columns = np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])
+    return torch.from_numpy(rows), torch.from_numpy(columns)
 
 
-def _top(levels: list[Tensor], k: int) -> tuple[Tensor, Tensor]:
-    """Scores and rows [queries, k] of the best in the first level [rows, queries].
-
-    Each further level holds the maxima of groups of the one before. The k best rows lie within the k best groups.
-    """
-    scores, *above = levels
-    if not above or len(above[0]) < 2 * k:
-        best, rows = scores.T.contiguous().topk(min(k, len(scores)), sorted=False)
-        return best, rows
-    group = len(scores) // len(above[0])
-    rows = (_top(above, k)[1][:, :, None] * group + torch.arange(group)).flatten(1)
-    best, places = scores.T.gather(1, rows).topk(k, sorted=False)
-    return best, rows.gather(1, places)
+def _best(queries: Ints, rows: Ints, scores: Floats, floors: Floats, k: int) -> Ranking:
+    """The best k of each query's pairs. Row 0 at its floor makes up for any that it lacks."""
+    counts = np.bincount(queries, minlength=len(floors))
+    places = np.arange(max(k, counts.max()))
+    lists = Ranking(np.zeros((len(floors), len(places)), np.int64), floors[:, None].repeat(len(places), 1))
+    order, taken = np.argsort(queries.astype(np.int16), kind="stable"), places < counts[:, None]
+    lists.rows[taken], lists.scores[taken] = rows[order], scores[order]
+    return ordered(lists, k)

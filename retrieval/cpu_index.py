@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from arcray.retrieval.arrays import Floats, Ints
-from arcray.retrieval.engine import HALF_SPAN, FaissEngine, is_small, products
+from arcray.retrieval.engine import FaissEngine, is_small, products
 from arcray.retrieval.ranking import Ranking, merge
 from arcray.retrieval.rerank import SOFT_PENALTY, Classes, Votes, soft_scores
 from arcray.retrieval.vectors import VectorSource, read_into
@@ -100,7 +100,7 @@ class CpuIndex:
         self._asked += queries
         rows, dim = self._matrix.shape
         least_rows = max(_half_width(k, dim) * _CANDIDATE_ROWS, _HALF_ROWS)
-        if queries < _HALF_FEWEST or min(rows, HALF_SPAN) < least_rows or self._engine.on_gpu:
+        if queries < _HALF_FEWEST or rows < least_rows or self._engine.on_gpu:
             return None
         worth_importing = "torch" in sys.modules or not is_small(self._asked, self._whole_set, dim)
         if not self._half and self._asked >= _HALF_QUERIES and worth_importing and _has_bfloat16():
@@ -125,7 +125,7 @@ class CpuIndex:
         offsets = matrix[:, -1].copy() if half and queries[:, -1].any() else None
         while len(unsettled):
             width, again = min(width, len(matrix)), []
-            step = _HALF_QUERIES if half else max(1, _CANDIDATES_AT_ONCE // width)
+            step = max(1, min(_CANDIDATES_AT_ONCE // width, _HALF_QUERIES if half else len(unsettled)))
             for which in np.split(unsettled, range(step, len(unsettled), step)):
                 if half:
                     found = half.candidates(queries[which, :-1], offsets, width)

@@ -14,8 +14,6 @@ from arcray.retrieval.ranking import Ranking
 
 _GPU_PACKAGES = ("faiss-gpu", "faiss-gpu-cuvs", "faiss-gpu-cu11", "faiss-gpu-cu12")
 GPU_MAX_K, _GPU_BYTES = 2048, 2**31
-HALF_SPAN = 2**19
-"""Gallery rows whose scores the bfloat16 engine holds at once, and chooses its candidates from."""
 _ERROR = 1e-5
 """How far a score may be from the index's own, for unit vectors summed in another order."""
 _FEW_QUERIES = 3

@@ -11,7 +11,6 @@ from arcray.retrieval.vectors import ArrayVectors, normalise
 
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
-    monkeypatch.setattr("arcray.retrieval.cpu_engine.HALF_SPAN", 2**15)
     monkeypatch.setattr("arcray.retrieval.cpu_engine._TILE", 2**12)
     monkeypatch.setattr("arcray.retrieval.cpu_index._HALF_QUERIES", 16)
 
@@ -20,18 +19,27 @@ def vectors(rng, count, dim):
     return normalise(rng.normal(size=(count, dim)))[0]
 
 
-@pytest.mark.parametrize(("dim", "spread"), [(2, None), (33, None), (33, 1), (33, 0.01)])
+@pytest.mark.parametrize(("dim", "spread"), [(2, None), (33, None), (33, 1), (33, 0.01), (33, -1)])
 @pytest.mark.parametrize("k", [40, 300])
 def test_no_row_exceeds_its_bound(dim, spread, k):
     rng = np.random.default_rng(dim)
     queries, gallery = vectors(rng, 20, dim), vectors(rng, 2**15 + 9, dim)
-    offsets = None if spread is None else -rng.uniform(0, spread, len(gallery)).astype(np.float32)
+    offsets = None if spread is None else min(spread, 0) - abs(spread) * rng.random(len(gallery), np.float32)
     found = HalfEngine(gallery, None).candidates(queries, offsets, k)
     scores = queries.astype(float) @ gallery.T + (0 if offsets is None else offsets)
-    assert (np.take_along_axis(scores, found.rows, 1) <= found.scores).all()
+    assert (np.take_along_axis(scores, found.rows, 1) <= found.scores)[found.rows > 0].all()
     assert (found.scores[:, 0] - scores.max(1) < 0.05).all()
     np.put_along_axis(scores, found.rows, -np.inf, 1)
     assert (scores.max(1) <= found.scores[:, -1]).all()
+
+
+@pytest.mark.parametrize("k", [33, 200, 3000])
+def test_lists_are_full_in_a_gallery_that_is_sorted_by_class(k):
+    rng = np.random.default_rng(k)
+    centres = vectors(rng, 32, 64)
+    gallery = normalise(centres.repeat(1000, 0) + 2 * vectors(rng, 32_000, 64))[0]
+    found = HalfEngine(gallery, None).candidates(centres, None, k)
+    assert sum(len(set(rows)) == k for rows in found.rows.tolist()) >= 31
 
 
 @pytest.mark.parametrize("k", [1, 100])
