@@ -49,9 +49,9 @@ def load_in_process(blocks: Blocks) -> Iterator[Block]:
     return map(blocks.load, range(len(blocks)))
 
 
-def load_in_threads(load: Callable[[int], Block], count: int) -> Generator[Block, None, None]:
+def load_in_threads(load: Callable[[int], Block], count: int, cores: int = 8) -> Generator[Block, None, None]:
     """In order, and a little ahead. Close the result."""
-    threads = min(_THREADS, os.cpu_count() or 1)
+    threads = min(_THREADS, cores, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads)
     try:
         started = (pool.submit(load, index) for index in range(count))

@@ -33,8 +33,8 @@ class Inferred:
 
 
 def runs_here(sources: Sequence[ImageBlocks], cluster: Cluster) -> bool:
-    # On CPUs, large images gain from the allocator's settings that only a new process can have.
-    weight = 1 if cluster.on_gpu else max(1, (max(sources[0].sizes) / 224) ** 2)
+    # Large images gain from further GPUs, and on CPUs from the allocator's settings that only a new process can have.
+    weight = 1 if cluster.on_gpu and cluster.gpus == 1 else max(1, (max(sources[0].sizes) / 224) ** 2)
     small = weight * sum(len(source.rows) for source in sources) < RAY_IMAGES
     # A process never gives back all of a GPU's memory, and where Ray is up, trainers may need it.
     return small and cluster.private and cluster.workers is None and not (cluster.on_gpu and ray.is_initialized())
@@ -55,7 +55,7 @@ def _in_this_process(
     try:
         torch.set_num_threads(min(threads, cluster.cpus))  # torch does not see a container's limit
         own.prepare(torch.device("cuda" if cluster.on_gpu else "cpu"), precision)
-        with closing(load_in_threads(partial(load_from, cut), sum(map(len, cut)))) as blocks:
+        with closing(load_in_threads(partial(load_from, cut), sum(map(len, cut)), cluster.cpus)) as blocks:
             for block in blocks:
                 yield block | {"vector": own.embed({size: block[pixels_key(size)] for size in own.sizes})}
     finally:

@@ -6,13 +6,15 @@ holds. So scores are sifted while they are in the cache, and few are ever sorted
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from arcray.retrieval.arrays import Floats, Ints
-from arcray.retrieval.ranking import Ranking, ordered
+from arcray.retrieval.ranking import Ranking, falling
 
 _TILE = 2**14
 """Gallery rows whose scores stay in the cache."""
@@ -46,7 +48,8 @@ class HalfEngine:
         boosts = None if offsets is None else torch.tensor(offsets).bfloat16()
         asked = rough.T.contiguous()
         floors = self._floors(asked, boosts, k)
-        best = _best(*self._above(floors, asked, boosts), floors.float().numpy(), k)
+        asking, rows, found = self._above(floors, asked, boosts)
+        best = _best(asking, rows, found, floors.float().numpy(), k)
         scores = torch.from_numpy(best.scores)
 
         # Cauchy-Schwarz bounds what rounding each side does. Then come the float32 sums, and the rounding of the
@@ -77,7 +80,7 @@ class HalfEngine:
         scores = torch.cat([tile.amax(1) if sparse else tile.flatten(0, 1).clone() for tile in tiles])
         return scores.T.contiguous().topk(min(rank, len(self._sample)), sorted=False).values.amin(1)
 
-    def _above(self, floors: Tensor, asked: Tensor, boosts: Tensor | None) -> tuple[Ints, Ints, Floats]:
+    def _above(self, floors: Tensor, asked: Tensor, boosts: Tensor | None) -> list[NDArray[Any]]:
         """The query, the row and the value of every score above its query's floor."""
         # Against a positive number, floats compare as their bits do, and integers are several times faster.
         kind = torch.int16 if floors.min() > 0 else torch.bfloat16
@@ -88,8 +91,7 @@ class HalfEngine:
             pairs, within = _places(members > floors[queries, None])
             rows = number * _TILE + groups[pairs] * _GROUP + within
             found.append((queries[pairs], rows, members[pairs, within].view(torch.bfloat16).float()))
-        queries, rows, scores = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
-        return queries, rows, scores
+        return [torch.cat(parts).numpy() for parts in zip(*found, strict=True)]
 
 
 def _places(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,9 +102,9 @@ def _places(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def _best(queries: Ints, rows: Ints, scores: Floats, floors: Floats, k: int) -> Ranking:
     """The best k of each query's pairs. Row 0 at its floor makes up for any that it lacks."""
-    counts = np.bincount(queries, minlength=len(floors))
-    places = np.arange(max(k, counts.max()))
-    lists = Ranking(np.zeros((len(floors), len(places)), np.int64), floors[:, None].repeat(len(places), 1))
-    order, taken = np.argsort(queries.astype(np.int16), kind="stable"), places < counts[:, None]
-    lists.rows[taken], lists.scores[taken] = rows[order], scores[order]
-    return ordered(lists, k)
+    best = Ranking(np.zeros((len(floors), k), np.int64), floors[:, None].repeat(k, 1))
+    counts, places = np.bincount(queries, minlength=len(floors))[:, None], np.arange(k)
+    filled = places < counts
+    chosen = np.argsort((queries << 32) + falling(scores))[(counts.cumsum(0) - counts + places)[filled]]
+    best.rows[filled], best.scores[filled] = rows[chosen], scores[chosen]
+    return best

@@ -99,8 +99,9 @@ class CpuIndex:
         """The bfloat16 engine, if it is the faster for this search, and the work so far repays its start."""
         self._asked += queries
         rows, dim = self._matrix.shape
-        least_rows = max(_half_width(k, dim) * _CANDIDATE_ROWS, _HALF_ROWS)
-        if queries < _HALF_FEWEST or rows < least_rows or self._engine.on_gpu:
+        width = _half_width(k, dim)
+        at_once, least_rows = min(queries, _CANDIDATES_AT_ONCE // width), max(width * _CANDIDATE_ROWS, _HALF_ROWS)
+        if at_once < _HALF_FEWEST or rows < least_rows or self._engine.on_gpu:
             return None
         worth_importing = "torch" in sys.modules or not is_small(self._asked, self._whole_set, dim)
         if not self._half and self._asked >= _HALF_QUERIES and worth_importing and _has_bfloat16():

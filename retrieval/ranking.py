@@ -37,7 +37,7 @@ class Ranking:
 def merge(parts: Sequence[Ranking], k: int) -> Ranking:
     """The best k of several lists for the same queries. A row that is listed twice keeps its higher score."""
     joined = _joined(parts)
-    by_row = joined.pick(np.argsort(joined.rows << 32 | _falling(joined.scores) + 2**31, axis=1))
+    by_row = joined.pick(np.argsort(joined.rows << 32 | falling(joined.scores) + 2**31, axis=1))
     by_row.scores[:, 1:][by_row.rows[:, 1:] == by_row.rows[:, :-1]] = -np.inf
     return ordered(by_row, k)
 
@@ -54,11 +54,11 @@ def _joined(parts: Sequence[Ranking]) -> Ranking:
 def ordered(unordered: Ranking, k: int) -> Ranking:
     """The best k of lists in any order."""
     # NumPy sorts one integer key with vector instructions, many times faster than it sorts stably or by two keys.
-    keys = np.sort(_falling(unordered.scores) << 32 | unordered.rows, axis=1)[:, :k]
+    keys = np.sort(falling(unordered.scores) << 32 | unordered.rows, axis=1)[:, :k]
     return Ranking(keys & 2**32 - 1, _monotonic(~(keys >> 32).astype(np.int32)).view(np.float32))
 
 
-def _falling(scores: Floats) -> Ints:
+def falling(scores: Floats) -> Ints:
     """Integers that rise as the scores fall. Adding 0 makes both zeros one."""
     return ~_monotonic((scores.astype(np.float32, copy=False) + 0).view(np.int32)).astype(np.int64)
 

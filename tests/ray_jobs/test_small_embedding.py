@@ -39,13 +39,14 @@ def test_only_a_small_job_that_names_no_workers_stays_off_ray(monkeypatch):
     for up in (False, True):
         monkeypatch.setattr("ray.is_initialized", lambda up=up: up)
         assert runs_here(sources(5000, size=448), replace(LAPTOP, gpus=1, on_gpu=True)) != up
+        assert not runs_here(sources(5000, size=448), replace(LAPTOP, gpus=8, on_gpu=True))
 
 
 def test_threads_keep_the_order_and_stay_just_ahead(monkeypatch):
-    monkeypatch.setattr("arcray.datasets.blocks._THREADS", 2)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
     assert list(load_in_threads(lambda index: index, 50)) == list(range(50))
     begun = []
-    with closing(load_in_threads(begun.append, 50)) as blocks:
+    with closing(load_in_threads(begun.append, 50, cores=2)) as blocks:
         next(blocks)
         time.sleep(0.1)
     assert 0 < len(begun) <= 3
