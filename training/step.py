@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from arcray.models import collectives
 from arcray.models.acceleration import accelerate_training, has_kernels
+from arcray.models.backbone import repeated_blocks
+from arcray.models.cpu_attention import wide_attention
 from arcray.models.head import MarginHead
 from arcray.models.network import Network
 from arcray.models.precision import autocast_dtype
@@ -84,6 +86,8 @@ class TrainStep:
         dtype = autocast_dtype(device, network, training=True, precision=runtime.precision)
         self._plain = Embed(network, dtype)
         self._embed: nn.Module | None = None
+        widens = device.type == "cpu" and dtype is not None and not compiled
+        self._wide_blocks = repeated_blocks(network.backbone) if widens else []
         small = sum(parameter.numel() for parameter in network.parameters()) <= _MOST_GRAPHED_PARAMETERS
         capturable = device.type == "cuda" and not synchronised and not stage.activation_checkpointing
         self._graphs = compiled and capturable and (small or collectives.world_size() == accumulation == 1)
@@ -112,7 +116,7 @@ class TrainStep:
         pieces = list(zip(inputs.chunk(self._accumulation), targets.chunk(self._accumulation), strict=True))
         if self._embed is None:
             self._embed = self._wrapped(pieces[0][0])
-        with self.optimizer.classes_for(targets):
+        with self.optimizer.classes_for(targets), wide_attention(self._wide_blocks):
             for count, (piece, piece_targets) in enumerate(pieces, 1):
                 waits = count < len(pieces) and isinstance(self._embed, DistributedDataParallel)
                 with self._embed.no_sync() if waits else nullcontext():  # type: ignore[operator]
