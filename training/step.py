@@ -19,7 +19,7 @@ from arcray.recipes.schema import Runtime, Stage
 from arcray.training.graphs import graphed
 from arcray.training.optimizer import Optimizer
 
-# A larger network gains more from sending gradients while the backward pass runs, and has no room to copy them.
+# A larger network keeps a GPU busy without graphs, and gains from sending gradients while the backward pass runs.
 _MOST_GRAPHED_PARAMETERS = 200_000_000
 
 
@@ -90,7 +90,7 @@ class TrainStep:
         self._wide_blocks = repeated_blocks(network.backbone) if widens else []
         small = sum(parameter.numel() for parameter in network.parameters()) <= _MOST_GRAPHED_PARAMETERS
         capturable = device.type == "cuda" and not synchronised and not stage.activation_checkpointing
-        self._graphs = compiled and capturable and (small or collectives.world_size() == accumulation == 1)
+        self._graphs = compiled and small and capturable
         if compiled:
             torch.compiler.reset()  # or each stage would count against the limit on recompiling
             accelerate_training(network, kernels=has_kernels(device) and dtype is not None)

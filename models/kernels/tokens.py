@@ -110,13 +110,13 @@ def pointwise(
 def pointwise_gradient(
     dy: Tensor, x: Tensor, *, gelu: str | None = None, factor: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `x`, and its sums over the tokens, in parts. Without `gelu`, only the type of `x` matters."""
+    """The gradient of `x`, and its sum over all tokens. Without `gelu`, only the type of `x` matters."""
     (images, tokens, width), tiles = dy.shape, {"BR": 16, "BC": 128}
     groups = triton.cdiv(width, tiles["BC"])
     parts = min(triton.cdiv(images * tokens, tiles["BR"]), triton.cdiv(_POINTWISE_PROGRAMS, groups))
     dx, sums = x.new_empty(dy.shape), x.new_empty(parts, width, dtype=torch.float32)
     _pointwise_gradient[groups, parts](dy, x, factor, dx, sums, images * tokens, tokens, width, gelu, **tiles)
-    return dx, sums
+    return dx, sums.sum(0)
 
 
 def _whole_rows(width: int) -> dict[str, int]:

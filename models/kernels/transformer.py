@@ -23,7 +23,6 @@ from torch import Tensor, nn
 
 from arcray.models.kernels.attention import HEAD_WIDTHS, attend, attention_gradient
 from arcray.models.kernels.tokens import layer_norm, layer_norm_gradients, pointwise, pointwise_gradient
-from arcray.models.streams import beside, rejoin
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,10 @@ class _Half:
     drop_path: Any = None
 
 
-def _linear_gradients(dy: Tensor, x: Tensor, sums: Tensor, *, wanted: bool) -> tuple[Tensor | None, Tensor | None]:
-    """Of the weight and the bias, left in fp32 as they are summed. `sums` is `dy`, or its sums in parts."""
-    if not wanted:
-        return None, None
+def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    """Left in fp32, as the product sums it."""
     dy, x = dy.flatten(0, 1).T, x.flatten(0, 1)
-    weight = dy @ x if x.dtype == torch.float32 else torch.mm(dy, x, out_dtype=torch.float32)
-    return weight, sums.flatten(0, -2).sum(0, dtype=torch.float32)
+    return dy @ x if x.dtype == torch.float32 else torch.mm(dy, x, out_dtype=torch.float32)
 
 
 class _Residual(torch.autograd.Function):
@@ -64,19 +60,16 @@ class _Residual(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         factor, x, gain, statistics, normed, into, wide, logs, mixed, out = ctx.saved_tensors
         dy = dy.contiguous()
-        dbranch, out_sums = pointwise_gradient(dy, normed, factor=factor)
-        # A weight's gradient is too few tiles to fill a GPU, and only the optimiser waits for it.
-        with beside(x.device, "weights"):
-            dout = _linear_gradients(dbranch, mixed, out_sums, wanted=any(ctx.needs_input_grad[-2:]))
+        dbranch, dout_bias = pointwise_gradient(dy, normed, factor=factor)
+        dout = _weight_gradient(dbranch, mixed) if ctx.needs_input_grad[-2] else None
         if logs is None:
-            dwide, into_sums = pointwise_gradient(dbranch @ out, wide, gelu=ctx.mix)
+            dwide, dinto_bias = pointwise_gradient(dbranch @ out, wide, gelu=ctx.mix)
         else:
-            dwide = into_sums = attention_gradient(dbranch @ out, wide, mixed, logs)
-        with beside(x.device, "weights"):
-            dinto = _linear_gradients(dwide, normed, into_sums, wanted=any(ctx.needs_input_grad[-4:-2]))
+            dwide = attention_gradient(dbranch @ out, wide, mixed, logs)
+            dinto_bias = dwide.sum((0, 1), dtype=torch.float32)
+        dinto = _weight_gradient(dwide, normed) if ctx.needs_input_grad[-4] else None
         first = layer_norm_gradients(dwide @ into, x, gain, statistics, dy)
-        rejoin(x.device, "weights")
-        return None, None, None, *first, *dinto, *dout
+        return None, None, None, *first, dinto, dinto_bias, dout, dout_bias
 
 
 def _block(block: nn.Module, halves: tuple[_Half, _Half], x: Tensor, *others: object, **named: object) -> Tensor:
