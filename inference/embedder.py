@@ -29,7 +29,7 @@ CALLS_AT_ONCE = 2
 # Pixels in one forward pass: few enough for a CPU's caches, and for the largest recipes on a 16 GB GPU.
 _CPU_PIXELS = 8 * 224**2
 _GPU_PIXELS = 128 * 224**2
-_FUSED_GPU_PIXELS = 48 * 768**2
+_FUSED_GPU_PIXELS = 32 * 768**2
 # Pixels for one worker from which compiling saves more than the minute or so that it takes. CPUs gain little.
 _CPU_REPAYS = 500_000 * 224**2
 _GPU_REPAYS = 20_000 * 768**2

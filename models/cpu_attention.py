@@ -1,4 +1,4 @@
-"""Attention that learns in float32 on CPUs, where torch's bfloat16 backward pass takes two to ten times as long."""
+"""Attention that learns in float32 on CPUs, where torch's bfloat16 backward pass is far slower at usual sizes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
