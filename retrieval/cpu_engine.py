@@ -95,7 +95,7 @@ class HalfEngine:
 
 
 def _places(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """As `nonzero`, which takes ten times as long over a sparse mask."""
+    """As `nonzero`, which takes two or three times as long over a sparse mask."""
     rows, columns = np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])
     return torch.from_numpy(rows), torch.from_numpy(columns)
 

@@ -27,7 +27,7 @@ def test_no_row_exceeds_its_bound(dim, spread, k):
     offsets = None if spread is None else min(spread, 0) - abs(spread) * rng.random(len(gallery), np.float32)
     found = HalfEngine(gallery, None).candidates(queries, offsets, k)
     scores = queries.astype(float) @ gallery.T + (0 if offsets is None else offsets)
-    assert (np.take_along_axis(scores, found.rows, 1) <= found.scores)[found.rows > 0].all()
+    assert (np.take_along_axis(scores, found.rows, 1) <= found.scores).all()
     assert (found.scores[:, 0] - scores.max(1) < 0.05).all()
     np.put_along_axis(scores, found.rows, -np.inf, 1)
     assert (scores.max(1) <= found.scores[:, -1]).all()
