@@ -20,14 +20,24 @@ def embed(
     out: o.OutFolder,
     size: o.Size = None,
     scale: o.Scales = None,
+    precision: o.Precision = "auto",
     workers: o.Workers = None,
     device: o.On = "auto",
     wait: o.Wait = DEFAULT_WAIT,
 ) -> None:
     """Write an embedding for each image."""
     o.check_found([images])
-    scales = scale or [1.0]
-    done = arcray.embed(model, images, out=out, size=size, scales=scales, workers=workers, device=device, wait=wait)
+    done = arcray.embed(
+        model,
+        images,
+        out=out,
+        size=size,
+        scales=scale or [1.0],
+        precision=precision,
+        workers=workers,
+        device=device,
+        wait=wait,
+    )
     print(f"{done.count:,} embeddings of {done.dim} values: {done.path}")
 
 

@@ -23,6 +23,7 @@ def serve(
     upload_mb: Annotated[float, Option(help="The largest file to accept.")] = 20,
     size: o.Size = None,
     scale: o.Scales = None,
+    precision: o.Precision = "auto",
     device: o.On = "auto",
 ) -> None:
     """Search a gallery from a web page or a JSON API."""
@@ -38,5 +39,6 @@ def serve(
         upload_mb=upload_mb,
         size=size,
         scales=scale or [1.0],
+        precision=precision,
         device=device,
     )

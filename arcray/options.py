@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from arcray.core.compute import Device
+from arcray.core.fast_paths import Precision as PrecisionName
 
 Recipe = Annotated[str, Argument(metavar="RECIPE", help="A name from `arcray recipes`, or a YAML file.")]
 Model = Annotated[str, Argument(metavar="MODEL", help="A run or model folder, timm:NAME or open_clip:NAME/TAG.")]
@@ -16,6 +17,7 @@ OutFolder = Annotated[str, Option("--out", metavar="DIR", help="The folder to wr
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe setting. Repeats.")]
 Workers = Annotated[int | None, Option(help="By default one for each GPU, or for each node on CPUs.")]
 On = Annotated[Device, Option("--device", help="auto takes GPUs where there are some.")]
+Precision = Annotated[PrecisionName, Option(help="auto takes the fastest that agrees with fp32 on this device.")]
 Wait = Annotated[float, Option(help="Seconds to wait for a cluster to provide the workers.")]
 Photos = Annotated[int, Option(help="The most training photos to fit on.")]
 Seed = Annotated[int, Option(help="Fixes the random choices.")]

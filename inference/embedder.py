@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from arcray.core.errors import UserError
+from arcray.core.fast_paths import Precision
 from arcray.core.storage import PathLike, read_record
 from arcray.inference.catalogue import bare_network, is_backbone_name, model_folder, read_descriptor
 from arcray.inference.descriptors import Descriptor, Joined, Leaf, multi_scale
 from arcray.models.acceleration import accelerate_inference, allow_compiling, has_kernels
 from arcray.models.folding import fold_batch_norm
 from arcray.models.network import Network
-from arcray.models.precision import Precision, autocast_dtype
+from arcray.models.precision import autocast_dtype
 from arcray.models.store import RECORD
 from arcray.models.transfer import to_device
 from arcray.recipes.schema import Geometry, Model

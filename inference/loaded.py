@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 from arcray.core.compute import Device
 from arcray.core.errors import ArcrayError, UserError, check_choice
+from arcray.core.fast_paths import Precision, resolve_precision
 from arcray.core.storage import Remote, locate
 from arcray.datasets.decode import BadImage, Pixels, decode_resized
 from arcray.datasets.reading import read_all
@@ -32,8 +33,8 @@ _CHUNK = 64
 class LoadedModel:
     """Gives the vectors that `arcray embed` gives. Threads may share one."""
 
-    def __init__(self, embedder: Embedder, device: torch.device) -> None:
-        embedder.prepare(device)
+    def __init__(self, embedder: Embedder, device: torch.device, precision: Precision = "auto") -> None:
+        embedder.prepare(device, precision)
         self._embedder = embedder
         self.device = device
         self.dim = embedder.dim
@@ -79,14 +80,20 @@ class LoadedModel:
 
 
 def load(
-    model: str | Path, *, size: int | None = None, scales: Sequence[float] = (1.0,), device: Device = "auto"
+    model: str | Path,
+    *,
+    size: int | None = None,
+    scales: Sequence[float] = (1.0,),
+    precision: Precision = "auto",
+    device: Device = "auto",
 ) -> LoadedModel:
     """Open a run folder, a model folder, `timm:NAME` or `open_clip:NAME/TAG`. The options are `arcray embed`'s."""
     check_choice("device", device, get_args(Device))
+    precision = resolve_precision(precision)
     if device == "gpu" and not torch.cuda.is_available():
         raise UserError("PyTorch finds no GPU on this machine. Set the device to cpu.")
     on_gpu = device != "cpu" and torch.cuda.is_available()
-    return LoadedModel(open_model(model, size=size, scales=scales), torch.device("cuda" if on_gpu else "cpu"))
+    return LoadedModel(open_model(model, size=size, scales=scales), torch.device("cuda" if on_gpu else "cpu"), precision)
 
 
 def _is_one(images: object) -> bool:

@@ -1,12 +1,9 @@
 """Which half-precision type, if any, pays on a device."""
 
-from typing import Literal
-
 import torch
 
+from arcray.core.fast_paths import Precision
 from arcray.models.network import Network
-
-Precision = Literal["auto", "fp32", "bf16"]
 
 
 def autocast_dtype(
@@ -14,7 +11,7 @@ def autocast_dtype(
 ) -> torch.dtype | None:
     """The type for `torch.autocast`, or None to stay in fp32."""
     if precision != "auto":
-        return torch.bfloat16 if precision == "bf16" else None
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     if device.type == "cuda":
         # BatchNorm keeps a CNN's values in fp16's range, and its three more bits keep embeddings close to fp32's.
         if torch.cuda.get_device_capability(device)[0] >= 8 and (training or network.is_transformer):

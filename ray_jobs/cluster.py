@@ -44,7 +44,7 @@ def session(
                 stack.enter_context(attached(address))
             else:
                 check_machine(compute)
-                stack.enter_context(private_ray())
+                stack.enter_context(private_ray(local_gpus()))
                 _private = True
                 stack.callback(_forget)
             log_worker_output()

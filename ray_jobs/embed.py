@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arcray.core.compute import DEFAULT_WAIT, Cluster, Compute, Device
+from arcray.core.fast_paths import Precision, resolve_precision
 from arcray.core.fingerprint import fingerprint
 from arcray.core.progress import say
 from arcray.core.storage import Location, PathLike, locate
@@ -16,7 +17,6 @@ from arcray.datasets.blocks import ImageBlocks
 from arcray.datasets.manifest import IMAGE_COLUMNS, survey_images
 from arcray.datasets.sources import open_catalogue
 from arcray.inference.embedder import Embedder, open_model
-from arcray.models.precision import Precision
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.cluster import check_machine, unstarted
 from arcray.ray_jobs.infer import infer, runs_here
@@ -32,6 +32,7 @@ def embed(
     out: PathLike,
     size: int | None = None,
     scales: Sequence[float] = (1.0,),
+    precision: Precision = "auto",
     workers: int | None = None,
     device: Device = "auto",
     wait: float = DEFAULT_WAIT,
@@ -43,7 +44,7 @@ def embed(
     compute, folder, table = Compute(workers, device, wait), locate(out), open_catalogue(images)
     embedder, source = open_model(model, size=size, scales=scales), source_of(images)
     origin = " ".join(filter(None, [str(source.path), source.part, source.options.get("sheet")]))
-    return embed_sets(embedder, {folder: table}, compute, "Embedding", origin=origin)[folder]
+    return embed_sets(embedder, {folder: table}, compute, "Embedding", precision, origin=origin)[folder]
 
 
 def embed_sets(
@@ -59,6 +60,7 @@ def embed_sets(
 
     `origin` is where the user's own folder gets its images. In one that arcray chose, other embeddings are replaced.
     """
+    precision = resolve_precision(precision)
     with ExitStack() as stack:
         writers = [
             stack.enter_context(_writer(embedder, folder, table, precision, origin)) for folder, table in sets.items()

@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from arcray.core.compute import Cluster
+from arcray.core.fast_paths import Precision
 from arcray.core.progress import bar
 from arcray.datasets.blocks import Block, ImageBlocks, load_from, load_in_threads, pixels_key
 from arcray.datasets.references import shown
 from arcray.datasets.tally import Tally
 from arcray.inference.embedder import Embedder
-from arcray.models.precision import Precision
 from arcray.ray_jobs.chores import RAY_IMAGES
 from arcray.ray_jobs.infer_actors import on_actors
 

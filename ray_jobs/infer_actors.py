@@ -14,13 +14,13 @@ import torch
 
 from arcray.core.compute import KEEP_HEAP_ENV, Cluster
 from arcray.core.errors import ArcrayError
+from arcray.core.fast_paths import Precision
 from arcray.core.progress import say
 from arcray.datasets.blocks import Block, Blocks, ImageBlocks, pixels_key
 from arcray.datasets.encoded import EncodedBlocks
 from arcray.inference.device_jpeg import STARVED, DecoderChoice, decode_block
 from arcray.inference.embedder import CALLS_AT_ONCE, Embedder
 from arcray.models.acceleration import can_compile
-from arcray.models.precision import Precision
 from arcray.ray_jobs.feed import blocks_of, decoded, explained, mapped
 from arcray.ray_jobs.resize import as_it_is_now, call_the_roll
 

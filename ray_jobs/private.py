@@ -40,7 +40,8 @@ def local_cpus() -> int:
 
 
 @contextmanager
-def private_ray() -> Iterator[None]:
+def private_ray(gpus: int) -> Iterator[None]:
+    """Start Ray with `gpus` CUDA GPUs. Left to count them, Ray would also take Apple's Metal GPU for one."""
     settings = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray's services on 127.0.0.1
@@ -64,6 +65,7 @@ def private_ray() -> Iterator[None]:
                 ray.init(
                     address="local",
                     num_cpus=max(2, local_cpus()),  # one for the workers and one for Ray Data
+                    num_gpus=gpus,
                     include_dashboard=False,
                     runtime_env={"env_vars": {"HOME": real_home} | KEEP_HEAP_ENV},
                 )

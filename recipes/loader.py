@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from arcray.core.errors import UserError, suggest
+from arcray.core.fast_paths import fast_paths_on
 from arcray.core.storage import Location, PathLike, locate
 from arcray.recipes.schema import Recipe
 from arcray.recipes.yaml_text import MAX_BYTES, parse_yaml
@@ -19,6 +20,7 @@ _SHIPPED = Path(__file__).parent
 _NAMED = ("stages", "members")
 _FILE_KEYS = ("base", "stage_defaults")
 _SUFFIXES = (".yaml", ".yml")
+_NO_FAST_PATHS = ("runtime.precision=fp32", "runtime.compile=never")
 
 
 def shipped_recipes() -> list[str]:
@@ -41,7 +43,7 @@ def _resolve(tree: Tree, overrides: Sequence[str], source: str) -> Recipe:
     defaults = tree.pop("stage_defaults", None) or {}
     if isinstance(stages := tree.get("stages"), dict):
         tree["stages"] = {name: _merge(defaults, stage) for name, stage in stages.items() if stage is not None}
-    for override in overrides:
+    for override in [*overrides, *(() if fast_paths_on() else _NO_FAST_PATHS)]:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"--set {override} has no value. Write KEY=VALUE, such as loss.scale=30.")

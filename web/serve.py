@@ -14,6 +14,7 @@ from fastapi import FastAPI
 
 from arcray.core.compute import Device
 from arcray.core.errors import UserError
+from arcray.core.fast_paths import Precision
 from arcray.core.progress import say
 from arcray.core.storage import PathLike
 from arcray.inference.loaded import load
@@ -78,6 +79,7 @@ def serve(
     upload_mb: float = 20,
     size: int | None = None,
     scales: Sequence[float] = (1.0,),
+    precision: Precision = "auto",
     device: Device = "auto",
     background: bool = False,
 ) -> Server:
@@ -98,7 +100,7 @@ def serve(
     with ExitStack() as unless_serving:
         listener = unless_serving.enter_context(_listen(host, port))
         held = open_gallery(gallery, rerank=rerank, train=train)
-        loaded = load(model, size=size, scales=scales, device=device)
+        loaded = load(model, size=size, scales=scales, precision=precision, device=device)
         service = Service(loaded, held, no_match_below, round(upload_mb * 1e6))
         server = Server(make_app(service, token), listener)
         unless_serving.pop_all()
