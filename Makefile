@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-on-ray test-in-process test-slow lint bench
+.PHONY: demo test test-on-ray test-in-process test-proof test-gpu test-slow lint bench
 
 demo: .venv/.installed
 	$(BIN)/arcray demo
@@ -10,13 +10,20 @@ demo: .venv/.installed
 ON_RAY := tests/ray_jobs tests/test_docs.py
 
 test: .venv/.installed
-	$(MAKE) --jobs=2 --keep-going --no-print-directory test-on-ray test-in-process
+	$(MAKE) --jobs=2 --keep-going --no-print-directory test-on-ray test-in-process test-proof
 
 test-on-ray: .venv/.installed
 	$(BIN)/pytest -q $(ON_RAY)
 
 test-in-process: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(addprefix --ignore=,$(ON_RAY))
+
+# The script of test-gpu, on CPUs and at tiny sizes.
+test-proof: .venv/.installed
+	$(BIN)/python -m benchmarks.proof --tiny --out runs/test-proof
+
+test-gpu: .venv/.installed
+	$(BIN)/python -m benchmarks.proof
 
 test-slow: .venv/.installed
 	$(BIN)/pytest -m slow

@@ -16,6 +16,7 @@ _HOMES = {
     "align": "ray_jobs.derive",
     "backbone": "models.own_code",
     "demo": "ray_jobs.run",
+    "doctor": "diagnosis",
     "embed": "ray_jobs.embed",
     "ensemble": "inference.commands",
     "export": "inference.commands",
@@ -42,6 +43,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from arcray.core.errors import ArcrayError as ArcrayError
     from arcray.core.errors import UserError as UserError
+    from arcray.diagnosis import doctor as doctor
     from arcray.inference.commands import ensemble as ensemble
     from arcray.inference.commands import export as export
     from arcray.inference.loaded import load as load
@@ -69,10 +71,12 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name != "data" and name not in _HOMES:
+            raise AttributeError(f"module 'arcray' has no attribute '{name}'")
+        if not name.endswith("Error"):
+            importlib.import_module("arcray.core.system").check_system()
         if name == "data":
             return importlib.import_module("arcray.data")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'arcray' has no attribute '{name}'")
         return getattr(importlib.import_module(f"arcray.{_HOMES[name]}"), name)
 
 

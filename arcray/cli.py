@@ -6,8 +6,9 @@ import sys
 
 from typer import Typer
 
-from arcray import cli_data, cli_index, cli_models, cli_report, cli_search, cli_training, cli_tune, cli_web
+from arcray import cli_data, cli_doctor, cli_index, cli_models, cli_report, cli_search, cli_training, cli_tune, cli_web
 from arcray.core.errors import ArcrayError, UserError
+from arcray.core.system import check_system
 
 app = Typer(
     help="Train and run instance-level image retrieval on Ray.",
@@ -16,7 +17,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (cli_training, cli_tune, cli_search, cli_index, cli_models, cli_report, cli_web):
+for group in (cli_training, cli_tune, cli_search, cli_index, cli_models, cli_report, cli_web, cli_doctor):
     app.add_typer(group.app)
 app.add_typer(cli_data.app, name="data")
 
@@ -25,6 +26,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     atexit.register(gc.freeze)  # or Python spends over a second on collecting torch's modules
     try:
+        check_system()
         app(prog_name="arcray")
     except (ArcrayError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -15,9 +15,9 @@ import torch
 
 from arcray.core.compute import KEEP_HEAP_ENV
 from benchmarks.compute import DEVICE, Measured
-from benchmarks.rows import ON_CPU, ON_GPU, Row
+from benchmarks.rows import LEAST_SUSTAINED, ON_CPU, ON_GPU, Row
 
-_MOST_MEMORY, _LEAST_SUSTAINED = 0.65, 0.9
+_MOST_MEMORY = 0.65
 _IN_WORKERS = ("step", "embed")
 _BYTES_TO_COMPILE_A_ROW = 15 * 2**30
 # Forking saves each process its imports, but the allocator's settings, which matter on CPUs, need a new program.
@@ -52,7 +52,7 @@ def lines(row: Row) -> Iterator[dict[str, Any]]:
         (", GiB", theirs.gib, ours.gib if row.group == "step" else None, lean),
     ]
     if row.bare and DEVICE.type == "cuda":  # on CPUs, decoding takes its share of the same cores
-        figures.append((", against our bare rate", measure(row.bare, ours=True).rate, ours.sustained, _LEAST_SUSTAINED))
+        figures.append((", against our bare rate", measure(row.bare, ours=True).rate, ours.sustained, LEAST_SUSTAINED))
     for kind, baseline, arcray, target in figures:
         if baseline and arcray:
             name = f"{row.group}: {row.work}{kind}"

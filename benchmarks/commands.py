@@ -45,5 +45,6 @@ def command(
         seconds = time.perf_counter() - started
     if done.returncode:
         raise RuntimeError(f"{words[0]} {job} failed:\n{done.stderr}")
+    print(*re.findall(r".*steps down.*\n", done.stderr), sep="", end="")  # it is then not the fast path's rate
     sustained = re.findall(r"([\d,.]+) images/s", done.stdout + done.stderr)[-1]
     return Measured(photos / seconds, sustained=float(sustained.replace(",", "")))

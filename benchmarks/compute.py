@@ -71,7 +71,7 @@ def step_work(config: Model, stage: Stage, classes: int, *, ours: bool) -> Calla
     with DEVICE:
         network = build_network(config, stage.geometry, pretrained=False)
     head = MarginHead(np.arange(1, classes + 1), network.dim, Loss(), batch_size=batch, seed=0, device=DEVICE)
-    tuned = TrainStep(network, head, stage, Runtime(), accumulation=1, compiled=_COMPILED)
+    tuned = TrainStep(network, head, stage, Runtime(), accumulation=1, fastest="graphs" if _COMPILED else "eager")
     pixels = _pixels(batch, stage.size)
     return lambda: tuned(to_device(pixels, DEVICE), to_device(targets, DEVICE), 1.0)
 
@@ -86,7 +86,6 @@ def embed_work(config: Model, stage: Stage, *, ours: bool) -> tuple[int, Callabl
     if not ours:
         plain, images = baseline.embed_step(config, stage, DEVICE), _floats(batch, size)
         return batch, lambda: plain(images)
-    torch.backends.cudnn.benchmark = True
     embedder = from_network(build_network(config, stage.geometry, pretrained=False))
     embedder.prepare(DEVICE, compiled=_COMPILED)
     if not _ON_GPU:

@@ -16,6 +16,8 @@ SWIN = Model(backbone="timm:swin_base_patch4_window7_224", pooling="mean")
 HYBRID = SWIN.model_copy(update={"cnn": DOLG.backbone})
 VIT_H = Model(backbone="timm:vit_huge_patch14_clip_224", pooling="token", dim=64)
 GLDV2_CLASSES = 81_313
+LEAST_SUSTAINED = 0.9
+"""The share of the bare rate that a whole command should keep."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a cluster has or may launch, and what a job should ask of it. Pure arithmetic."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ Bundle = dict[str, float]
 
 # A first guess, which Ray Data raises while the GPUs wait: at 768 px, so many cores feed 1,400 embeddings a second.
 FEED_CPUS_PER_GPU = 6
+_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")
 _LEAST_CPUS = 2  # on one node: one for its workers, and a whole one for Ray Data
 
 
@@ -25,7 +27,9 @@ class Nodes:
 
     @classmethod
     def of(cls, resources: Mapping[str, float], count: int = 1) -> "Nodes":
-        return cls(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), count)
+        """From Ray's resources, which count an Apple chip's Metal GPU too. arcray cannot use that one."""
+        is_apple = any(_APPLE_CHIP.fullmatch(name) for name in resources)
+        return cls(int(resources.get("CPU", 0)), 0 if is_apple else int(resources.get("GPU", 0)), count)
 
 
 @dataclass(frozen=True)

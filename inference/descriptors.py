@@ -89,6 +89,10 @@ class Mapped(Descriptor):
         return F.normalize(F.linear(self.source(pixels), self.matrix, self.bias))
 
 
+def leaves(descriptor: Descriptor) -> list[Leaf]:
+    return [module for module in descriptor.modules() if isinstance(module, Leaf)]
+
+
 def multi_scale(network: Network, size: int | None, scales: Sequence[float]) -> Descriptor:
     """The mean over `scales` times `size`, each rounded to a size that the network accepts and counted once."""
     size = network.geometry.size if size is None else size

@@ -3,8 +3,9 @@
 import copy
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,17 +14,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from arcray.core.errors import UserError
-from arcray.core.fast_paths import Precision
+from arcray.core.fast_paths import Precision, fast_paths_on
+from arcray.core.progress import say
 from arcray.core.storage import PathLike, read_record
 from arcray.inference.catalogue import bare_network, is_backbone_name, model_folder, read_descriptor
-from arcray.inference.descriptors import Descriptor, Joined, Leaf, multi_scale
-from arcray.models.acceleration import accelerate_inference, allow_compiling, has_kernels
-from arcray.models.folding import fold_batch_norm
+from arcray.inference.descriptors import Descriptor, Joined, Leaf, leaves, multi_scale
+from arcray.inference.forms import Runner, choose_runner
+from arcray.models.acceleration import allow_compiling
+from arcray.models.gpu import check_device
 from arcray.models.network import Network
-from arcray.models.precision import autocast_dtype
 from arcray.models.store import RECORD
 from arcray.models.transfer import to_device
 from arcray.recipes.schema import Geometry, Model
+
+Images = Mapping[int, NDArray[np.uint8] | Tensor]
+"""uint8 N x S x S x 3, by S."""
 
 CALLS_AT_ONCE = 2
 """Of `Embedder.embed`, to keep a GPU busy."""
@@ -47,28 +52,39 @@ class Embedder:
         self.rerank = rerank
         self.members = descriptor.widths if isinstance(descriptor, Joined) else ()
         """The widths of a concatenated ensemble's members."""
-        self._compiled, self._compiled_batch = False, 0
+        self.runner: Runner | None = Runner(self.descriptor)
+        """The form in use. After `prepare`, it is None until the first images have chosen one."""
+        self._geometries = [leaf.network.geometry for leaf in leaves(descriptor)]
+        self._most_images: int | None = None
+        self._compiled_batch = 0
         self._lock: AbstractContextManager[object] = nullcontext()
 
-    def prepare(self, device: torch.device, precision: Precision = "auto", *, compiled: bool = False) -> None:
-        """Move to `device` and take a faster form there. With `compiled`, the first call of `embed` is slow."""
+    def prepare(
+        self,
+        device: torch.device,
+        precision: Precision = "auto",
+        *,
+        compiled: bool = False,
+        most_images: int | None = None,
+        tell: Callable[[str], None] = say,
+    ) -> None:
+        """Move to `device`. The first call of `embed` takes the fastest form there that agrees with fp32.
+
+        With `compiled`, that call is slow. `most_images` caps a forward pass, and `tell` hears of a form that fails.
+        """
+        check_device(device)
         self.descriptor.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._compiled, self._lock = compiled, threading.Lock()
-        for leaf in self._leaves():
-            leaf.autocast = autocast_dtype(device, leaf.network, training=False, precision=precision)
-            if compiled:
-                accelerate_inference(leaf.network, kernels=has_kernels(device) and leaf.autocast is not None)
-            else:
-                fold_batch_norm(leaf.network)
+        self._most_images, self._lock, self._compiles = most_images, threading.Lock(), compiled
+        self._choose = partial(choose_runner, self.descriptor, precision=precision, compiled=compiled, tell=tell)
+        self.runner = None if fast_paths_on() else Runner(self.descriptor)
 
     def repays_compiling(self, images: int, *, on_gpu: bool) -> bool:
         """Whether a worker that embeds this many gains more than it waits."""
-        pixels = images * min(_side(leaf.network.geometry) for leaf in self._leaves()) ** 2
+        pixels = images * min(map(_side, self._geometries)) ** 2
         return pixels >= (_GPU_REPAYS if on_gpu else _CPU_REPAYS)
 
-    @torch.inference_mode()
-    def embed(self, pixels: Mapping[int, NDArray[np.uint8] | Tensor]) -> NDArray[np.float32]:
-        """uint8 N x S x S x 3 for each S in `sizes`, to N x `dim`. Callers look for rows that are not finite.
+    def embed(self, pixels: Images) -> NDArray[np.float32]:
+        """uint8 N x S x S x 3 for each S in `sizes`, to N x `dim`. A row is not finite only if it is so in fp32.
 
         Tensors must be on the device. Once prepared, two threads may call this: one call's transfers then overlap
         the other's work.
@@ -78,37 +94,60 @@ class Embedder:
             array = pixels[size]
             if array.shape != (count, size, size, 3) or array.dtype not in (np.uint8, torch.uint8):
                 raise ValueError(f"Expected uint8 pixels {(count, size, size, 3)}, not {array.dtype} {array.shape}.")
-        device = next(self.descriptor.parameters()).device
+        if not count:
+            return np.empty((0, self.dim), np.float32)
+        with torch.inference_mode():
+            runner = self._runner_for(pixels, count)
+            vectors = self._run(runner, pixels, count)
+            overflowed = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
+            if len(overflowed) and runner.descriptor is not self.descriptor:
+                again = {size: pixels[size][overflowed] for size in self.sizes}
+                vectors[overflowed] = self._run(Runner(self.descriptor), again, len(overflowed))
+        return vectors
+
+    def _runner_for(self, pixels: Images, count: int) -> Runner:
+        with self._lock:
+            if self.runner is None:
+                # Compiled code has one batch size, which the first call sets.
+                step = self._compiled_batch = self._even_batch(count, fused=self._compiles)
+                self.runner = self._choose(self._on_device(pixels, slice(step), step))
+            return self.runner
+
+    def _run(self, runner: Runner, pixels: Images, count: int) -> NDArray[np.float32]:
+        device = self._device
         vectors = torch.empty(count, self.dim, pin_memory=device.type == "cuda")
-        step = self._batch(count, device)
-        if self._compiled:
+        step = self._compiled_batch if runner.compiled else self._even_batch(count, fused=False)
+        if runner.compiled:
             allow_compiling()
         for start in range(0, count, step):
             rows = slice(start, start + step)
-            batch = {size: self._on_device(pixels[size][rows], step, device) for size in self.sizes}
+            batch = self._on_device(pixels, rows, step if runner.compiled else 0)
             with self._lock:
-                vectors[rows].copy_(self.descriptor(batch)[: count - start], non_blocking=True)
+                vectors[rows].copy_(runner(batch)[: count - start], non_blocking=True)
         if device.type == "cuda":
             # An event, since waiting for the stream would wait for the other thread's work too.
             torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)).synchronize()
         return vectors.numpy().copy()
 
-    def _batch(self, count: int, device: torch.device) -> int:
-        """Cut `count` images evenly. Compiled code has one batch size, which the first call sets."""
-        most = min(batch_size(leaf.network.geometry, device, fused=self._compiled) for leaf in self._leaves())
-        even = math.ceil(count / math.ceil(count / most)) if count else 1
-        with self._lock:
-            self._compiled_batch = self._compiled_batch or even
-        return self._compiled_batch if self._compiled else even
+    @property
+    def _device(self) -> torch.device:
+        return next(self.descriptor.parameters()).device
 
-    def _on_device(self, pixels: NDArray[np.uint8] | Tensor, batch: int, device: torch.device) -> Tensor:
-        sent = pixels if isinstance(pixels, Tensor) else to_device(pixels, device)
-        if self._compiled and len(sent) < batch:
-            sent = F.pad(sent, (0, 0, 0, 0, 0, 0, 0, batch - len(sent)))
-        return sent.permute(0, 3, 1, 2)
+    def _even_batch(self, count: int, *, fused: bool) -> int:
+        """The batch size that cuts `count` images into the fewest passes, and those as alike as can be."""
+        most = min(batch_size(geometry, self._device, fused=fused) for geometry in self._geometries)
+        return math.ceil(count / math.ceil(count / min(most, self._most_images or most)))
 
-    def _leaves(self) -> list[Leaf]:
-        return [module for module in self.descriptor.modules() if isinstance(module, Leaf)]
+    def _on_device(self, pixels: Images, rows: slice, least: int) -> dict[int, Tensor]:
+        """Some rows as N x 3 x S x S on the device, padded with black images to `least`."""
+        batch = {}
+        for size in self.sizes:
+            images = pixels[size][rows]
+            sent = images if isinstance(images, Tensor) else to_device(images, self._device)
+            if len(sent) < least:
+                sent = F.pad(sent, (0, 0, 0, 0, 0, 0, 0, least - len(sent)))
+            batch[size] = sent.permute(0, 3, 1, 2)
+        return batch
 
 
 def _side(geometry: Geometry) -> int:

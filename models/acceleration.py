@@ -1,20 +1,25 @@
 """The fast form of a network for long jobs: fused kernels where arcray has them, and torch.compile elsewhere.
 
-Blocks are compiled one by one, so those of one shape share their code: seconds, where the whole network takes minutes.
-torch and Triton keep that code on disk, for later stages, trials and restarts.
+A fast form is a twin that shares the network's weights, so the plain network is always there to compare with and to
+fall back on. Blocks are compiled one by one, and those of one shape share their code: seconds, where the whole network
+takes minutes. torch and Triton keep that code on disk, for later stages, trials and restarts.
 """
 
+import copy
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from timm.layers.drop import DropPath
 from torch import Tensor, nn
 
+from arcray.core.fast_paths import Form
 from arcray.core.toolchain import builds_for_cpu, builds_for_gpu
 from arcray.models.backbone import repeated_blocks
 from arcray.models.folding import fold_batch_norm
 from arcray.models.network import Network
+
+M = TypeVar("M", bound=nn.Module)
 
 # An ensemble's blocks have many shapes, and past this limit torch would quietly stop compiling.
 _MOST_VERSIONS = 256
@@ -27,42 +32,67 @@ def can_compile(device: torch.device) -> bool:
 def allow_compiling() -> None:
     """Call it on each thread that runs an accelerated network: torch keeps these settings for one thread."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_VERSIONS
-    torch._dynamo.config.suppress_errors = True  # a block that will not compile runs as it is, with a warning
 
 
 def has_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def accelerate_training(network: Network, *, kernels: bool) -> None:
-    """The network still trains and saves as before, but can no longer be reshaped."""
+def compiled_forms(device: torch.device, *, half_precision: bool) -> list[Form]:
+    """The forms that `accelerate_training` and `accelerate_inference` can give on a device, fastest first."""
+    return ["kernels", "compile"] if half_precision and has_kernels(device) else ["compile"]
+
+
+def twin(module: M) -> M:
+    """A copy whose layers can be replaced, and whose parameters and buffers are the original's own."""
+    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    return copy.deepcopy(module, shared)
+
+
+def accelerate_training(network: Network, *, kernels: bool) -> Network:
+    """Return a faster twin of `network`. Training the twin trains `network`."""
+    fast = twin(network)
     fused: set[nn.Module] = set()
     if kernels:
         from arcray.models.kernels.mbconv_training import fuse_for_training
         from arcray.models.kernels.transformer import fuse_transformer
         from arcray.models.kernels.window_attention import fuse_window_attention
 
-        fused = fuse_for_training(network) | fuse_transformer(repeated_blocks(network.backbone))
-        fuse_window_attention(network)
-    for module in network.modules():
-        if type(module) is DropPath and module.scale_by_keep:
-            kept = torch.tensor(1 - module.drop_prob, device=network.normalise.shift.device)
-            module.register_buffer("kept", kept, persistent=False)
-            module.forward = partial(_drop_path, module)  # type: ignore[method-assign]
-    _compile(network, but=fused)
+        fused = fuse_for_training(fast) | fuse_transformer(repeated_blocks(fast.backbone))
+        fuse_window_attention(fast)
+    for layer in drop_paths(fast):
+        kept = torch.tensor(1 - layer.drop_prob, device=fast.normalise.shift.device)
+        layer.register_buffer("kept", kept, persistent=False)
+        layer.forward = partial(_drop_path, layer)  # type: ignore[method-assign]
+    _compile(fast, but=fused)
+    return fast
 
 
-def accelerate_inference(network: Network, *, kernels: bool) -> None:
-    """For an eval-mode network on its device, which can then only embed."""
+def accelerate_inference(network: Network, form: Form) -> Network:
+    """Return a twin of an eval-mode network on its device, in `form` and with BatchNorm folded. It can only embed."""
+    fast = twin(network)
     fused: set[nn.Module] = set()
-    if kernels:
+    if form == "kernels":
         from arcray.models.kernels.mbconv_inference import fuse_for_inference
         from arcray.models.kernels.window_attention import fuse_window_attention
 
-        fused = fuse_for_inference(network, torch.float16)
-        fuse_window_attention(network)
-    fold_batch_norm(network)
-    _compile(network, but=fused)
+        fused = fuse_for_inference(fast, torch.float16)
+        fuse_window_attention(fast)
+    fold_batch_norm(fast)
+    if form != "eager":
+        _compile(fast, but=fused)
+    return fast
+
+
+def accelerated_blocks(fast: Network) -> dict[str, nn.Module]:
+    """The modules, by name, that `accelerate_training` gave a fused or compiled `forward`."""
+    replaced = {name: module for name, module in fast.named_modules() if "forward" in vars(module)}
+    return {name: module for name, module in replaced.items() if not isinstance(module, DropPath)}
+
+
+def drop_paths(network: Network) -> list[DropPath]:
+    """The layers of stochastic depth, in their usual form."""
+    return [module for module in network.modules() if type(module) is DropPath and module.scale_by_keep]
 
 
 def _drop_path(layer: Any, x: Tensor) -> Tensor:
@@ -77,4 +107,5 @@ def _compile(network: Network, *, but: set[nn.Module]) -> None:
     allow_compiling()
     blocks = [block for part in network.parts().values() for block in repeated_blocks(part) if block not in but]
     for module in (network.normalise, *blocks, network.pooling):
-        module.compile(dynamic=False)
+        # Only `forward`, so that hooks run outside the compiled code.
+        module.forward = torch.compile(module.forward, dynamic=False)  # type: ignore[method-assign]

@@ -1,12 +1,20 @@
 """What the workers of a process group exchange. Without a group, each call acts for a lone worker."""
 
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 T = TypeVar("T")
+
+_GATHERED_BYTES = 2**26  # from all workers at once; under NCCL they pass through the GPU
+_HEARTBEAT_SECONDS = 5.0
 
 
 def rank() -> int:
@@ -49,6 +57,25 @@ def gather_to_first(value: T) -> list[T]:
     if world_size() > 1:
         dist.gather_object(value, values or None)
     return values
+
+
+def gather_arrays(array: NDArray[Any], *, to_all: bool = False) -> list[NDArray[Any]]:
+    """On the first worker, or with `to_all` on each, every worker's array. They travel a bounded piece at a time."""
+    pieces = max(1, math.ceil(sum(gather_objects(array.nbytes)) / _GATHERED_BYTES))
+    exchange = gather_objects if to_all else gather_to_first
+    received = [exchange(piece) for piece in np.array_split(array, pieces)]
+    return [np.concatenate(parts) for parts in zip(*received, strict=True)]
+
+
+def on_first(work: Callable[[], T]) -> T | None:
+    """Run `work` on the first worker alone. The others wait in short collectives, so its length meets no timeout."""
+    if world_size() == 1:
+        return work()
+    with ThreadPoolExecutor(1) as pool:
+        running = [pool.submit(work)] if rank() == 0 else []
+        while any(gather_objects(bool(wait(running, _HEARTBEAT_SECONDS).not_done))):
+            pass
+    return running[0].result() if running else None
 
 
 def gather(value: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Which half-precision type, if any, pays on a device."""
+"""Which half-precision type, if any, is safe and pays on a device."""
 
 import torch
 
@@ -13,11 +13,20 @@ def autocast_dtype(
     if precision != "auto":
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     if device.type == "cuda":
-        # BatchNorm keeps a CNN's values in fp16's range, and its three more bits keep embeddings close to fp32's.
-        if torch.cuda.get_device_capability(device)[0] >= 8 and (training or network.is_transformer):
-            return torch.bfloat16
-        # Older GPUs only emulate bf16, and training in fp16 would need loss scaling.
-        return None if training else torch.float16
+        # fp16 has three more bits than bf16, but a narrow range. Training in it would also need loss scaling.
+        if not training and _is_batch_normalised(network):
+            return torch.float16
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else None  # older ones emulate it
     # On CPUs, bf16 does not speed up the backward pass of convolutions.
     pays = network.is_transformer or not training
     return torch.bfloat16 if device.type == "cpu" and pays and torch.cpu._is_avx512_bf16_supported() else None
+
+
+def _is_batch_normalised(network: Network) -> bool:
+    """Whether BatchNorm is the backbone's only normalisation, which keeps its values within fp16's range.
+
+    With LayerNorm and its kin, the residual stream is never normalised, and grows without bound.
+    """
+    kinds = {type(module).__name__ for module in network.backbone.modules()}
+    norms = [kind for kind in kinds if "Norm" in kind]
+    return bool(norms) and all("BatchNorm" in kind for kind in norms)

@@ -13,6 +13,7 @@ from ray.exceptions import AuthenticationError
 from arcray.core.buckets import buckets_in_use, storage_environment
 from arcray.core.compute import KEEP_HEAP_ENV
 from arcray.core.errors import UserError
+from arcray.core.fast_paths import switch_for_workers
 
 _SUBMITTED = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _CONNECT_SECONDS = 10
@@ -25,14 +26,15 @@ def cluster_address() -> str | None:
 
 def worker_variables() -> dict[str, str]:
     """Secrets travel only if workers need them and could not have them otherwise."""
+    common = KEEP_HEAP_ENV | switch_for_workers()
     if _SUBMITTED in os.environ:
         # This driver's settings came from the job or from the nodes, so workers have them. Ray refuses one set twice.
         own = (json.loads(os.environ[_SUBMITTED]).get("runtime_env") or {}).get("env_vars", {})
-        return {name: value for name, value in KEEP_HEAP_ENV.items() if name not in own}
+        return {name: value for name, value in common.items() if name not in own}
     storage = storage_environment() if buckets_in_use() else {}
     if "AWS_ACCESS_KEY_ID" in storage:
         storage.setdefault("AWS_SESSION_TOKEN", "")  # a node's own belongs to another key
-    return KEEP_HEAP_ENV | storage
+    return common | storage
 
 
 @contextmanager

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import pyarrow as pa
 import ray
-from ray._private.accelerators import NvidiaGPUAcceleratorManager
+from ray._private.accelerators import AMDGPUAcceleratorManager, NvidiaGPUAcceleratorManager
 
 from arcray.core.compute import Cluster, Compute
 from arcray.core.errors import UserError
@@ -43,7 +44,10 @@ def session(
             if address := cluster_address():
                 stack.enter_context(attached(address))
             else:
-                check_machine(compute)
+                if check_machine(compute) and "torch" in sys.modules:  # a job that lacks it by now does not need it
+                    from arcray.models.gpu import check_gpus_for_workers
+
+                    check_gpus_for_workers()
                 stack.enter_context(private_ray(local_gpus()))
                 _private = True
                 stack.callback(_forget)
@@ -92,9 +96,20 @@ def _forget() -> None:
 
 
 def local_gpus() -> int:
-    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
-    present = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
-    return present if visible is None else min(present, len(visible))
+    """The GPUs that PyTorch's `cuda` device can mean in this process: NVIDIA's or AMD's, and never Apple's."""
+    for vendor in (NvidiaGPUAcceleratorManager, AMDGPUAcceleratorManager):
+        if present := vendor.get_current_node_num_accelerators():
+            return _visible(vendor.get_current_process_visible_accelerator_ids(), present)
+    return 0
+
+
+def _visible(listed: Sequence[str] | None, present: int) -> int:
+    """The driver reads CUDA_VISIBLE_DEVICES only up to the first entry that names no GPU, such as -1."""
+
+    def names_a_gpu(entry: str) -> bool:
+        return int(entry) < present if entry.strip().isdecimal() else entry.strip().startswith(("GPU-", "MIG-"))
+
+    return present if listed is None else min(present, len(list(takewhile(names_a_gpu, listed))))
 
 
 def unstarted(compute: Compute) -> Cluster | None:
@@ -116,13 +131,10 @@ def _check_gpus(compute: Compute, gpus: int) -> None:
         )
 
 
-def check_machine(compute: Compute) -> None:
+def check_machine(compute: Compute) -> bool:
+    """Refuse a job that needs more GPUs than this machine has. Returns whether it will use any."""
     _check_gpus(compute, gpus := local_gpus())
-    torch = sys.modules.get("torch")  # a job that has not imported it by now does not need it
-    if torch and _gpus_needed(compute, gpus) and not torch.cuda.is_available():
-        raise UserError(
-            "This machine has a GPU that PyTorch cannot use. Check its build and driver, or use --device cpu."
-        )
+    return _gpus_needed(compute, gpus) > 0
 
 
 def _this_machine(compute: Compute) -> Cluster:

@@ -1,15 +1,18 @@
 """Ray Data as the CPU feed. It maps block numbers to pixels, so the order is the plan's and shuffling is free."""
 
+import math
 import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
 import ray
 import ray.data
 from ray.data import ExecutionResources
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data.block import BlockMetadata
 
 from arcray.core.errors import ArcrayError
 from arcray.datasets.blocks import BLOCK_BYTES, Block, Blocks, load_from
@@ -17,8 +20,9 @@ from arcray.ray_jobs.autoscaling import live_nodes, restrain
 
 # Of the object store, for all feeds together; the rest is headroom, so that nothing spills to disk.
 _STORE_SHARE = 0.4
-# Ray Data plans every task before it runs one, and a long stage has a million blocks.
-_BLOCKS_AT_ONCE = 4096
+# Ray Data stores every item of a list before it runs a task, and a long job has a million blocks.
+_LISTED_BLOCKS = 4096
+_SPAN_BLOCKS, _CPUS_FOR_A_COUNTER = 256, 8  # a read task gives out a number or two in a turn of the scheduler
 _SCHEDULING_SECONDS, _QUICK_TURNS = 0.04, 8
 _WIND_DOWN_SECONDS = 3.0
 _SHARING = "arcray.sharing"
@@ -55,21 +59,50 @@ def _task_cpus() -> float:
     return 0.5 if smallest < 8 else 0.8
 
 
-def decoded(sources: Sequence[Blocks], *, consumers: int = 1) -> Iterator[ray.data.Dataset]:
-    """The sources' blocks in order, with a `source` column. `consumers` such feeds share the cluster."""
-    total, shared = sum(map(len, sources)), ray.put(sources)
-    for first in range(0, total, _BLOCKS_AT_ONCE):
-        numbers = range(total)[first : first + _BLOCKS_AT_ONCE]
-        dataset = ray.data.from_items(list(numbers), override_num_blocks=len(numbers))
-        _configure(dataset.context, task_cpus := _task_cpus(), consumers)
-        yield mapped(
-            dataset,
-            _load,
-            batch_size=None,
-            fn_kwargs={"sources": shared},
-            num_cpus=task_cpus,
-            max_retries=_TASK_RETRIES,
-        )
+class _Counting(ray.data.Datasource):
+    """Block numbers, a span to a read task. Ray Data cuts each span into the single blocks that it is asked for."""
+
+    def __init__(self, numbers: range) -> None:
+        super().__init__()
+        self._spans = [numbers[first : first + _SPAN_BLOCKS] for first in range(0, len(numbers), _SPAN_BLOCKS)]
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        def task(span: range) -> ray.data.ReadTask:
+            metadata = BlockMetadata(num_rows=len(span), size_bytes=None, exec_stats=None, input_files=None)
+            return ray.data.ReadTask(lambda: [pa.table({"item": list(span)})], metadata)
+
+        return [task(span) for span in self._spans]
+
+
+def _numbered(numbers: range) -> ray.data.Dataset:
+    """Each number in a block of its own. A few are listed at once, and many are counted out while the job runs."""
+    if len(numbers) <= _LISTED_BLOCKS:
+        return ray.data.from_items(list(numbers), override_num_blocks=len(numbers))
+    spans = math.ceil(len(numbers) / _SPAN_BLOCKS)
+    counters = math.ceil(ray.cluster_resources().get("CPU", 1) / _CPUS_FOR_A_COUNTER)
+    return ray.data.read_datasource(
+        _Counting(numbers),
+        override_num_blocks=spans * _SPAN_BLOCKS,
+        num_cpus=0,
+        compute=ray.data.TaskPoolStrategy(size=counters),
+    )
+
+
+def decoded(sources: Sequence[Blocks], numbers: range, *, consumers: int = 1) -> ray.data.Dataset:
+    """The sources' blocks of these numbers, in order, with a `source` column. `consumers` feeds share the cluster."""
+    dataset, task_cpus = _numbered(numbers), _task_cpus()
+    _configure(dataset.context, task_cpus, consumers)
+    return mapped(
+        dataset,
+        _load,
+        batch_size=None,
+        fn_kwargs={"sources": ray.put(sources)},
+        num_cpus=task_cpus,
+        max_retries=_TASK_RETRIES,
+    )
 
 
 def mapped(dataset: ray.data.Dataset, work: Any, **options: Any) -> ray.data.Dataset:
@@ -105,8 +138,10 @@ def blocks_of(dataset: ray.data.Dataset) -> Iterator[Block]:
 
 
 def stream(blocks: Blocks, *, consumers: int = 1) -> Iterator[Block]:
-    for dataset in decoded([blocks], consumers=consumers):
-        yield from blocks_of(dataset)
+    """A source's blocks, in order. With no actors to keep, each execution takes only as many as can be listed."""
+    numbers = range(len(blocks))
+    for first in numbers[::_LISTED_BLOCKS]:
+        yield from blocks_of(decoded([blocks], numbers[first : first + _LISTED_BLOCKS], consumers=consumers))
 
 
 def explained(error: BaseException) -> BaseException:

@@ -18,8 +18,11 @@ from arcray.datasets.blocks import Block, ImageBlocks, load_from, load_in_thread
 from arcray.datasets.references import shown
 from arcray.datasets.tally import Tally
 from arcray.inference.embedder import Embedder
+from arcray.models.gpu import release_gpu_memory
 from arcray.ray_jobs.chores import RAY_IMAGES
 from arcray.ray_jobs.infer_actors import on_actors
+
+_NOT_FINITE = "the model gave a vector that is not finite, in fp32 too"
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,16 @@ def _in_this_process(
                 yield block | {"vector": own.embed({size: block[pixels_key(size)] for size in own.sizes})}
     finally:
         del own
-        torch.cuda.empty_cache()
+        release_gpu_memory()
         torch.set_num_threads(threads)
 
 
 def _by_source(block: Block) -> Iterator[Inferred]:
+    failed = (block["reason"] == "") & ~np.isfinite(block["vector"]).all(axis=1)
+    reasons = np.where(failed, _NOT_FINITE, block["reason"])
     for source in np.unique(block["source"]).tolist():
         own = block["source"] == source
-        yield Inferred(source, block["row"][own], block["vector"][own], [each or None for each in block["reason"][own]])
+        yield Inferred(source, block["row"][own], block["vector"][own], [each or None for each in reasons[own]])
 
 
 def infer(

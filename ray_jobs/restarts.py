@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ray
 import ray.train
@@ -11,10 +12,11 @@ from ray.train.v2._internal.execution.failure_handling.default import RETRYABLE_
 
 from arcray.core.compute import Cluster
 from arcray.core.errors import ArcrayError
+from arcray.core.fast_paths import FORM_NAMES, forms_from, step_down_notice
 from arcray.core.progress import say
 from arcray.models import collectives
 from arcray.ray_jobs.resize import as_it_is_now
-from arcray.training.job import Job, Notice
+from arcray.training.job import Activity, Job, Notice
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|running low on memory", re.IGNORECASE)
 # Each regrouping costs a start of the workers, so nodes that arrive together should be taken in together.
@@ -37,20 +39,25 @@ def cause_of(error: BaseException) -> str:
 
 
 class Restarts:
-    """Lets a job go on after faults for as long as it gets further between them."""
+    """Lets a job go on after faults for as long as it gets further between them.
+
+    If a restart gets no further, the next one does without what the workers died in: a fast form, or validation.
+    """
 
     def __init__(self, job: Job, stages: Sequence[str], wait: float) -> None:
-        self._job, self._stages, self._wait = job, stages, wait
+        self.job = job
+        """As the next start should run it."""
+        self._stages, self._wait = stages, wait
         self._furthest, self._fruitless, self._waiting_since = self._position(), 0, time.monotonic()
 
     def _position(self) -> tuple[int, str]:
-        folder = self._job.folder
+        folder = self.job.folder
         left = [name for name in self._stages if not folder.stage(name).exists()]
         return -len(left), max((path.name for name in left[:1] for path in folder.checkpoints(name)), default="")
 
-    def allow(self, failure: Exception | None) -> None:
-        """Raises if starting again would not help. None is a stop that the workers chose."""
-        again = f"The same command continues from the last checkpoint. Log: {self._job.folder.ray_log}"
+    def allow(self, failure: Exception | None, suspect: Activity | None = None) -> None:
+        """Raises if starting again would not help. A `failure` of None is a stop that the workers chose."""
+        again = f"The same command continues from the last checkpoint. Log: {self.job.folder.ray_log}"
         if isinstance(failure, ray.train.ControllerError):
             unplaced = isinstance(failure.controller_failure, RETRYABLE_CONTROLLER_ERRORS)
             if not unplaced or time.monotonic() - self._waiting_since > self._wait:
@@ -60,14 +67,30 @@ class Restarts:
         self._waiting_since = time.monotonic()
         if failure is None:
             return
+        most = self.job.recipe.runtime.restarts
         if line := out_of_memory(failure):
+            if most and suspect and suspect.kind in ("graphs", "validation"):  # the others would free no memory
+                self._step_down(suspect, line[:200])
+                return
             raise ArcrayError(f"{line}\nLower the stage's worker_batch, or set activation_checkpointing. {again}")
         if (position := self._position()) > self._furthest:
             self._furthest, self._fruitless = position, 0
-        if self._fruitless == self._job.recipe.runtime.restarts:
+        if self._fruitless and suspect and suspect.kind != "eager":
+            self._step_down(suspect, f"a restart made no progress ({cause_of(failure)[:200]})")
+        elif self._fruitless >= most:
             raise ArcrayError(f"{failure}\n{self._fruitless} restart(s) reached no new checkpoint. {again}")
         self._fruitless += 1
         say(f"A worker stopped, so training starts again from its last checkpoint. ({cause_of(failure)[:200]})")
+
+    def _step_down(self, suspect: Activity, cause: str) -> None:
+        job, stage = self.job, suspect.stage
+        if suspect.kind == "validation":
+            self.job = replace(job, unvalidated=job.unvalidated | {stage})
+            say(f"Stage {stage} goes on without validation, and so chooses no re-ranking: {cause}.")
+            return
+        slower = forms_from(suspect.kind)[1]
+        self.job = replace(job, fastest={**job.fastest, stage: slower})
+        say(step_down_notice(f"Stage {stage}", FORM_NAMES[suspect.kind], FORM_NAMES[slower], cause))
 
 
 class Lookout:

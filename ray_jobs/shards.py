@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from arcray.core.compute import MAX_WORKERS, Cluster, Compute
 from arcray.core.errors import ArcrayError, UserError
+from arcray.core.fast_paths import fast_paths_on, switch_for_workers
 from arcray.core.progress import say
 from arcray.ray_jobs.cluster import session, unstarted
 from arcray.retrieval.embeddings import Embeddings
@@ -36,10 +37,12 @@ def plan_shards(cluster: Cluster, size: int, shards: int | None) -> tuple[int, i
 
 class _Host:
     def start(self, shards: int, options: dict[str, Any]) -> None:
-        self._shards = HostedShards(shards, **options)
+        self._notices: list[str] = []
+        self._shards = HostedShards(shards, tell=self._notices.append, **options)
 
-    def each(self, call: tuple[Callable[..., T], tuple[Any, ...], dict[str, Any]]) -> list[T]:
-        return self._shards.each(call[0], *call[1], **call[2])
+    def each(self, call: tuple[Callable[..., T], tuple[Any, ...], dict[str, Any]]) -> tuple[list[T], list[str]]:
+        """The shards' answers, and all that they have had to tell the user."""
+        return self._shards.each(call[0], *call[1], **call[2]), self._notices
 
 
 class ActorShards:
@@ -49,6 +52,8 @@ class ActorShards:
         self.count, self._patience = shards, cluster.patience
         place = cluster.place(hosts)
         self._host: Any = ray.remote(num_cpus=place.cpus, num_gpus=place.gpus, scheduling_strategy="SPREAD")(_Host)
+        if switch := switch_for_workers():
+            self._host = self._host.options(runtime_env={"env_vars": switch})
         # An actor with a GPU that it cannot use searches on the CPU.
         options = {"gpu": cluster.on_gpu, "threads": replace(cluster, on_gpu=False).place(hosts).threads}
         budget = {"memory": memory, "share": whole / hosts}
@@ -57,6 +62,7 @@ class ActorShards:
         self._state: list[Any] = []
         """The calls that bring a new actor up to date."""
         self.actors: list[Any] = [None] * hosts
+        self._told: set[str] = set()
 
     def start(self) -> None:
         for host, started in enumerate([self._launch(host) for host in range(len(self.actors))]):
@@ -72,7 +78,13 @@ class ActorShards:
         if method is Shard.load:
             self._state = []
         pending = [actor.each.remote(call) for actor in self.actors]
-        answers = [answer for host, each in enumerate(pending) for answer in self._answer(host, each, call)]
+        answers = []
+        for host, each in enumerate(pending):
+            found, notices = self._answer(host, each, call)
+            answers += found
+            for notice in sorted(set(notices) - self._told):
+                self._told.add(notice)
+                say(notice)
         if method in (Shard.load, Shard.set_offsets, Shard.set_votes):
             self._state = [*self._state[:1], call]
         return answers
@@ -138,13 +150,14 @@ def actor_shards(
     whole = math.inf if once else size * 1.5  # with the half-precision copy
     with ExitStack() as stack:
         if cluster := _alone(compute, size):
-            started: Shards = HostedShards(shards or 1, gpu=cluster.on_gpu, memory=budget, share=whole)
+            here = HostedShards(shards or 1, gpu=cluster.on_gpu, memory=budget, share=whole)
+            started: Shards = stack.enter_context(closing(here))
         else:
             files = [file for each in sets for file in each.vectors.files]
             cluster = stack.enter_context(session(compute, None, files=files))
             started = actors = ActorShards(cluster, *plan_shards(cluster, size, shards), budget, whole)
             stack.callback(actors.close)
             actors.start()
-        if cluster.on_gpu and not all(started.each(Shard.on_gpu)):
+        if cluster.on_gpu and fast_paths_on() and not all(started.each(Shard.on_gpu)):
             say("Searching on CPUs. This GPU needs faiss-gpu in place of faiss-cpu, or a PyTorch that supports it.")
         yield started

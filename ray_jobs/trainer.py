@@ -21,9 +21,12 @@ from ray.util.queue import Queue
 
 from arcray.core.compute import KEEP_HEAP_ENV, Cluster, Placement
 from arcray.core.errors import ArcrayError
+from arcray.core.fast_paths import switch_for_workers
 from arcray.core.progress import say
 from arcray.core.storage import scratch_folder
 from arcray.models import collectives
+from arcray.models.gpu import check_device
+from arcray.ray_jobs.autoscaling import live_nodes
 from arcray.ray_jobs.feed import explained, stream
 from arcray.ray_jobs.local_train import FileConfig, without_idle_actors
 from arcray.ray_jobs.resize import as_it_is_now, call_the_roll
@@ -54,6 +57,7 @@ def _work(config: dict[str, Any]) -> None:
 
     feed = partial(stream, consumers=config["feeds"])
     try:
+        check_device(device)
         for name in config["stages"]:
             StageLoop(job, Worker(device, feed, report, lookout), name).run()
     except Exception as error:
@@ -132,7 +136,7 @@ def _attempt(job: Job, stages: Sequence[str], cluster: Cluster, lookout: Lookout
                 storage_path=str(scratch),  # only its controller looks there, on this node
                 # Ray Train would start again whatever the cause, and without looking at what is left of the cluster.
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-                worker_runtime_env={"env_vars": KEEP_HEAP_ENV},
+                worker_runtime_env={"env_vars": KEEP_HEAP_ENV | switch_for_workers()},
             ),
         )
         try:
@@ -146,6 +150,10 @@ def _attempt(job: Job, stages: Sequence[str], cluster: Cluster, lookout: Lookout
     return failures[0] if failures else failure
 
 
+def _node_ids() -> set[str]:
+    return {node["NodeID"] for node in live_nodes()}
+
+
 def fit(job: Job, stages: Sequence[str], cluster: Cluster) -> None:
     """Train `stages` in order, each from its newest checkpoint, and start again after a fault."""
     least, count = job.recipe.runtime.min_workers, cluster.place().count
@@ -156,9 +164,11 @@ def fit(job: Job, stages: Sequence[str], cluster: Cluster) -> None:
             say(f"Training goes on with {count} worker(s).")
         if not (stages := [name for name in stages if not job.folder.stage(name).exists()]):
             return
-        if (failure := _attempt(replace(job, turn=turn), stages, now, lookout, monitor)) is None:
+        nodes, monitor.activity = _node_ids(), None
+        if (failure := _attempt(replace(restarts.job, turn=turn), stages, now, lookout, monitor)) is None:
             return
         if isinstance(failure, ArcrayError) and not isinstance(failure, Regroup):
             raise failure
-        restarts.allow(None if isinstance(failure, Regroup) else failure)
         call_the_roll(cluster)
+        suspect = monitor.activity if nodes <= _node_ids() else None  # a lost node is no fault of the workers
+        restarts.allow(None if isinstance(failure, Regroup) else failure, suspect)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from arcray.core.fast_paths import Mismatch
 from arcray.retrieval.arrays import Floats, Ints
 from arcray.retrieval.engine import FaissEngine, is_small, products
 from arcray.retrieval.ranking import Ranking, merge
@@ -26,6 +27,7 @@ _CANDIDATES_AT_ONCE = 2**21
 _HALF_QUERIES = 256  # in a batch; fewer in all do not repay the bfloat16 copy
 _HALF_FEWEST = 16  # a product with fewer queries at once is no faster in bfloat16
 _HALF_ROWS = 2**13
+_CHECKED_QUERIES = 2
 _CANDIDATE_ROWS = 5  # each candidate of that engine costs as much as it saves on so many rows
 _LONG_VECTOR = 256  # values that take longer to fetch from memory than their row number takes to sort
 
@@ -42,8 +44,10 @@ def _has_bfloat16() -> bool:
 class CpuIndex:
     """Rows `start` to `stop` of a set, in this process's memory."""
 
-    def __init__(self, source: VectorSource, start: int, stop: int, engine: FaissEngine) -> None:
+    def __init__(self, source: VectorSource, start: int, stop: int, engine: FaissEngine, *, fast: bool) -> None:
+        """With `fast` it may use bfloat16, and raises Mismatch if the first such search differs from float32's."""
         self._engine, self._start, self._whole_set = engine, start, source.count
+        self._may_halve, self._checked = fast, False
         self._half: HalfEngine | None = None
         self._asked = 0
         # The vectors and one more column, which lets the engine add an offset to each row's score: [q, 1] . [x, b].
@@ -92,7 +96,13 @@ class CpuIndex:
         return members[self._top(extended[asking], matrix, k, lambda q, r: rescore(asking[q], members[r]), none).rows]
 
     def _search(self, extended: Floats, k: int, rescore: Rescore, known: Ranking) -> Ranking:
-        best = self._top(extended, self._matrix, k, rescore, known, self._half_engine(len(extended), k))
+        half = self._half_engine(len(extended), k) if self._may_halve else None
+        best = self._top(extended, self._matrix, k, rescore, known, half)
+        if half and not self._checked:
+            exact = self._top(extended[:_CHECKED_QUERIES], self._matrix, k, rescore, known)
+            if not np.array_equal(best.rows[:_CHECKED_QUERIES], exact.rows):
+                raise Mismatch("it finds other rows than fp32 does")
+            self._checked = True
         return Ranking(best.rows + self._start, best.scores)
 
     def _half_engine(self, queries: int, k: int) -> "HalfEngine | None":

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from arcray.core.fast_paths import Mismatch
 from arcray.retrieval.arrays import Bools, Floats, Ints
 from arcray.retrieval.gpu_kernels import exact_scores, group_leaders
 from arcray.retrieval.ranking import Ranking
@@ -27,6 +28,7 @@ _BATCH_VALUES = 2**25
 _MIN_GROUPS = 8192  # with fewer, a query's results would often share a group
 _LOAD_VALUES = 2**24
 _RESCORE_ROWS, _RESCORE_DEPTH, _RESCORE_WARPS = 16, 256, 4
+_CHECKED_QUERIES, _SCORE_TOLERANCE = 4, 1e-4
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class GpuIndex:
             rough[:], rounding = self._halved(self._exact[some])
             self._rounding = self._rounding.maximum(rounding.max())
         self.set_offsets(np.zeros(self._count, np.float32))
+        self._checked_boosts: set[int] = set()
 
     def set_offsets(self, offsets: Floats) -> None:
         self._set_boosts(offsets, offsets, np.zeros(self._count, np.int32))
@@ -115,7 +118,25 @@ class GpuIndex:
             leaders *= 4
             again, settled[left] = self._attempt(queries[left], labels[left], k, boost, leaders)
             best.rows[left], best.scores[left] = again.rows, again.scores
+        if boost not in self._checked_boosts:  # each has a kernel of its own
+            for query in np.unique(np.linspace(0, len(queries) - 1, _CHECKED_QUERIES, dtype=int)):
+                self._check(queries[query], int(labels[query]), boost, best.rows[query], best.scores[query])
+            self._checked_boosts.add(boost)
         return best
+
+    def _check(self, query: Floats, label: int, boost: int, rows: Ints, scores: Floats) -> None:
+        """Raise Mismatch unless one query's results are those of a plain float32 product, but for near ties."""
+        exact = self._exact @ torch.tensor(query, device=self._device)
+        offsets, bonuses, labels = self._by_row
+        if boost:
+            exact += torch.where(labels == label, bonuses, offsets) if boost == 2 else offsets
+        wanted, rows = exact[: self._count].cpu().numpy(), rows - self._start
+        if len(np.unique(rows)) < len(rows) or rows.min() < 0 or rows.max() >= self._count:
+            raise Mismatch("it lists a row twice, or one that the gallery lacks")
+        best = -np.sort(-np.partition(wanted, -len(rows))[-len(rows) :])
+        error = np.abs(scores - np.stack([best, wanted[rows]])).max()
+        if not error <= _SCORE_TOLERANCE:
+            raise Mismatch(f"its scores are up to {error:.2g} from those of fp32's best rows")
 
     def _attempt(self, queries: Floats, labels: Ints, k: int, boost: int, leaders: int) -> tuple[Ranking, Bools]:
         """Nothing here waits for the GPU until the end, so each batch is copied while the last is searched."""

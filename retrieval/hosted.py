@@ -1,9 +1,11 @@
 """The shards of one process, which search an approximate index by its codes or graphs, and anything else exactly."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from arcray.core.progress import say
 from arcray.retrieval.approximate import ApproximateIndex
 from arcray.retrieval.engine import FaissEngine
 from arcray.retrieval.hnsw import HnswIndex
@@ -30,12 +32,13 @@ class HostedShards(LocalShards):
         threads: int | None = None,
         memory: int | None = None,
         share: float = 0,
+        tell: Callable[[str], None] = say,
     ) -> None:
         """`share` is the bytes that holding all their rows would take; infinite if each row is needed only once."""
         if memory is None and not gpu and share > (usual := default_memory(FaissEngine(threads=threads))):
             memory = min(usual, STREAMED_BYTES)
         self._here, self._gpu = only or range(count), gpu
-        super().__init__(count, gpu=gpu, only=only, threads=threads, memory=memory)
+        super().__init__(count, gpu=gpu, only=only, threads=threads, memory=memory, tell=tell)
 
     def _approximate(self, index: int) -> Approximate:
         """One approximate search is cheaper than several, so the first shard takes the rows of all that are here."""

@@ -5,11 +5,16 @@ no other row can reach the k-th place. So equal vectors tie exactly, ties go to 
 same however the gallery is split among processors of one kind.
 """
 
+import gc
 import os
+import sys
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from arcray.core.errors import ArcrayError
+from arcray.core.fast_paths import describe_failure, fast_paths_on, step_down_notice
+from arcray.core.progress import say
 from arcray.core.toolchain import builds_for_gpu
 from arcray.retrieval.arrays import Floats, Ints
 from arcray.retrieval.cpu_index import CpuIndex
@@ -58,15 +63,22 @@ def default_memory(engine: FaissEngine | None) -> int:
 class Shard:
     """Part `index` of `count` equal parts of whichever set was loaded last.
 
-    It holds `memory` bytes of vectors at most. A larger part is read again for each search, a slice at a time.
+    It holds `memory` bytes of vectors at most. A larger part is read again for each search, a slice at a time. If
+    a half-precision search fails, or disagrees with float32, the shard goes on with faiss in float32, and tells why.
     """
 
     def __init__(
-        self, index: int, count: int, engine: FaissEngine | None, memory: int, approximate: Approximate | None = None
+        self,
+        index: int,
+        count: int,
+        engine: FaissEngine | None,
+        memory: int,
+        approximate: Approximate | None = None,
+        tell: Callable[[str], None] = say,
     ) -> None:
         """Without an `engine`, it searches on the GPU's tensor cores."""
         self._number, self._count, self._engine, self._memory = index, count, engine, memory
-        self._approximate = approximate
+        self._approximate, self._tell, self._fast = approximate, tell, fast_paths_on()
 
     def on_gpu(self) -> bool:
         return self._engine is None or self._engine.on_gpu
@@ -82,7 +94,7 @@ class Shard:
         if self._approximate:
             self._rough = self._approximate(source)
         if self._slices and not self._rough:  # beside an approximation, the rows are read only if it cannot answer
-            self._index(self._slices[0])
+            self._or_plainly(lambda: self._index(self._slices[0]))
 
     def set_offsets(self, offsets: Floats) -> None:
         """One value for each row of the whole set, which `search` adds to the cosine on request."""
@@ -110,15 +122,30 @@ class Shard:
     def _over_slices(self, search: Callable[[Index], Ranking], queries: int, k: int) -> Ranking:
         best: list[Ranking] = []
         for rows in self._slices if queries else ():
-            best = [merge_slices([*best, search(self._index(rows))], k)]
+            found = self._or_plainly(lambda: search(self._index(rows)))  # noqa: B023 (it is called at once)
+            best = [merge_slices([*best, found], k)]
         self._slices.reverse()  # the next search starts with the slice that is held
         return best[0] if best else Ranking.empty(queries)
+
+    def _or_plainly(self, work: Callable[[], T]) -> T:
+        """Do `work`, and if a fast path fails in it, do it again without any."""
+        try:
+            return work()
+        except (ArcrayError, OSError, MemoryError):  # of the vectors' files or the machine
+            raise
+        except Exception as error:
+            if not self._fast:
+                raise
+            failed = "bf16" if self._engine else "the GPU's tensor cores"
+            self._tell(step_down_notice("Search", failed, "faiss in fp32", describe_failure(error)))
+        self._fast, self._held, self._engine = False, None, self._engine or FaissEngine()
+        return work()
 
     def _index(self, rows: slice) -> Index:
         if not self._held or self._held[0] != rows:
             self._held = None  # freed before the next takes memory
             if self._engine:
-                index: Index = CpuIndex(self._source, rows.start, rows.stop, self._engine)
+                index: Index = CpuIndex(self._source, rows.start, rows.stop, self._engine, fast=self._fast)
             else:
                 from arcray.retrieval.gpu_index import GpuIndex
 
@@ -148,14 +175,22 @@ class LocalShards:
         only: range | None = None,
         threads: int | None = None,
         memory: int | None = None,
+        tell: Callable[[str], None] = say,
     ) -> None:
         self.count, here = count, only or range(count)
-        engine = None if gpu and _has_tensor_cores() else FaissEngine(gpu=gpu, threads=threads)
+        engine = None if gpu and fast_paths_on() and _has_tensor_cores() else FaissEngine(gpu=gpu, threads=threads)
         share = (memory or default_memory(engine)) // len(here)
-        self._shards = [Shard(index, count, engine, share, self._approximate(index)) for index in here]
+        self._shards = [Shard(index, count, engine, share, self._approximate(index), tell) for index in here]
 
     def _approximate(self, index: int) -> Approximate | None:
         return None
 
     def each(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         return [method(shard, *args, **kwargs) for shard in self._shards]
+
+    def close(self) -> None:
+        """Free the vectors, and give their GPU memory back to other processes."""
+        self._shards = []
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -16,14 +16,16 @@ from arcray.core.timing import seconds_per_call
 from arcray.datasets.corpus import Corpus, build_corpus, epoch_limits
 from arcray.datasets.plan import EpochPlan, Layout
 from arcray.datasets.sources import open_sets
+from arcray.models.gpu import check_device, release_gpu_memory
 from arcray.models.head import MarginHead
 from arcray.models.network import build_network
 from arcray.models.precision import autocast_dtype
 from arcray.recipes.loader import load_members, load_recipe
 from arcray.recipes.schema import Recipe
 from arcray.training.checks import StageShape, check_classes, check_layouts, stage_shapes
+from arcray.training.forms import Embed
 from arcray.training.stages import seeded
-from arcray.training.step import Embed, TrainStep
+from arcray.training.step import TrainStep
 
 # Without data, the plan is for GLDv2's cleaned list.
 ASSUMED_IMAGES, ASSUMED_CLASSES = 1_580_470, 81_313
@@ -63,6 +65,8 @@ def plan(
         raise UserError("This machine has no GPU to time. Use --device cpu, or leave out --data.")
     target, count = torch.device("cuda" if gpus else "cpu"), compute.workers or max(gpus, 1)
     sets = open_sets(data, resolved.seed) if data else None
+    if sets:
+        check_device(target)
     forecasts = []
     for member, each in (load_members(resolved) if resolved.members else {"": resolved}).items():
         shapes, corpus = stage_shapes(each), build_corpus(sets, each) if sets else None
@@ -97,7 +101,10 @@ def _forecast(
         batch = (
             layout.share if device.type == "cuda" else min(layout.share, max(2, _CPU_TIMING_BYTES // (per_image + 1)))
         )
-        training, extracting = _seconds_per_image(recipe, shape, shard, batch, device)
+        try:
+            training, extracting = _seconds_per_image(recipe, shape, shard, batch, device)
+        finally:
+            release_gpu_memory()
         seconds = steps * stage.batch_size * training + (stage.cached_views or 0) * distinct * extracting
         hours = seconds / workers / 3600
     memory = state + logits + per_image * layout.share
@@ -118,7 +125,7 @@ def _seconds_per_image(
     with seeded(recipe.seed):
         network = build_network(recipe.model, stage.geometry, pretrained=False)
         head = MarginHead(np.ones(classes, np.int64), network.dim, recipe.loss, batch_size=batch, seed=0, device=device)
-        step = TrainStep(network, head, stage, recipe.runtime, accumulation=1, compiled=False)
+        step = TrainStep(network, head, stage, recipe.runtime, accumulation=1, fastest="eager")
         pixels = torch.randint(256, (batch, stage.size, stage.size, 3), dtype=torch.uint8, device=device)
         targets = torch.arange(batch, device=device) % classes
         try:
@@ -126,7 +133,9 @@ def _seconds_per_image(
                 return _time(lambda: step(pixels, targets, 0.0), device) / batch, 0.0
             features = torch.randn(batch, network.feature_width, device=device)
             training = _time(lambda: step(features, targets, 0.0), device) / batch
-            embed = Embed(network.eval(), autocast_dtype(device, network, training=False))
+            embed = Embed(
+                network.eval(), autocast_dtype(device, network, training=False, precision=recipe.runtime.precision)
+            )
             with torch.no_grad():
                 return training, _time(lambda: embed(pixels[:32]), device) / len(pixels[:32])
         except torch.OutOfMemoryError:

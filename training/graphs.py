@@ -5,11 +5,14 @@ worker count, accumulation and schedule.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from arcray.training.comparison import Inputs, check_results, run_passes, undisturbed
 
 
 class _Replay(torch.autograd.Function):
@@ -29,7 +32,7 @@ class Graphed(nn.Module):
     def __init__(self, module: nn.Module, example: Tensor, stream: torch.cuda.Stream, *, accumulates: bool) -> None:
         super().__init__()
         self.module, self._accumulates = module, accumulates
-        self._learning = _learning(module)
+        self._learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._inputs, self._forward, self._backward = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, go on using the GPU meanwhile.
         with torch.cuda.graph(self._forward, stream=stream, capture_error_mode="thread_local"):
@@ -59,39 +62,32 @@ class Graphed(nn.Module):
         return [each.detach() for each in self._gradients]
 
 
-def _learning(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
-
-
-def _waits_for_host(module: nn.Module, example: Tensor) -> bool:
-    """Runs both passes twice: once to compile and tune them, and once to see whether a graph can hold them."""
-
-    def both_passes() -> None:
-        torch.autograd.grad(module(example).sum(), _learning(module), allow_unused=True)
-
-    both_passes()
+@contextmanager
+def _host_waits_refused() -> Iterator[None]:
+    """A graph cannot hold a wait for the host, and a capture that meets one leaves CUDA in disorder."""
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
-        both_passes()
-    except RuntimeError as error:
-        if "synchronizing" not in str(error):
-            raise
-        return True
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return False
 
 
-def graphed(module: nn.Module, example: Tensor, *, accumulates: bool) -> nn.Module:
-    """`module` itself if it cannot be captured. Its statistics and the random state are left as they were."""
-    statistics, stream = [buffer.clone() for buffer in module.buffers()], torch.cuda.Stream()
+def graphed(module: nn.Module, example: Tensor, *, accumulates: bool) -> tuple[Graphed, float]:
+    """Capture `module`, and compare a replay with the uncaptured passes. Its statistics and the random state stay.
+
+    Returns the graphs, and the comparison's largest share of a bound. Raises if they cannot be captured or disagree.
+    """
+    inputs: Inputs = (example,), {}
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.random.fork_rng([example.device]):
-        with torch.cuda.stream(stream):
-            waits = _waits_for_host(module, example)
-        torch.cuda.synchronize()
-        result = module if waits else Graphed(module, example, stream, accumulates=accumulates)
-    for buffer, before in zip(module.buffers(), statistics, strict=True):
-        buffer.copy_(before)
-    return result
+    with torch.cuda.stream(stream):
+        first = run_passes(module, module, inputs, None)
+        with _host_waits_refused():
+            second = run_passes(module, module, inputs, None)  # how far it is from the first is the noise
+    torch.cuda.synchronize()
+    with undisturbed(module, example.device):
+        # On other values, so that the comparison notices any that the graphs hold fixed.
+        graphs = Graphed(module, example.flip(0, 1), stream, accumulates=accumulates)
+    replayed = run_passes(graphs, module, inputs, None)
+    return graphs, check_results("the graphs' replay", replayed, second, first)

@@ -7,6 +7,7 @@ from typing import Literal
 import pyarrow as pa
 import torch
 
+from arcray.core.fast_paths import Form
 from arcray.datasets.blocks import Stream
 from arcray.datasets.corpus import Corpus
 from arcray.recipes.schema import Recipe
@@ -40,6 +41,10 @@ class Job:
     """Every worker calls it with each event. It ends the job by raising an `ArcrayError` on all of them."""
     turn: str | None = None
     """From `RunFolder.new_turn`, for workers that could outlive their driver."""
+    fastest: Mapping[str, Form] = field(default_factory=dict)
+    """The fastest form left to a stage whose workers kept dying in a faster one."""
+    unvalidated: frozenset[str] = frozenset()
+    """Stages whose workers kept dying in validation."""
 
     def check_turn(self) -> None:
         if self.turn is not None:
@@ -79,11 +84,19 @@ class StageDone:
 
 
 @dataclass(frozen=True)
+class Activity:
+    """What the workers do from now on: train in some form, or validate. If they die, it is the suspect."""
+
+    stage: str
+    kind: Form | Literal["validation"]
+
+
+@dataclass(frozen=True)
 class Note:
     message: str
 
 
-Event = StageOpened | StepsDone | EpochDone | StageDone | Note
+Event = StageOpened | StepsDone | EpochDone | StageDone | Activity | Note
 Notice = Literal["preemption", "more workers"]
 
 

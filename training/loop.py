@@ -2,13 +2,14 @@
 
 import math
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
 from arcray.core.errors import ArcrayError
+from arcray.core.fast_paths import Form
 from arcray.datasets.plan import EpochPlan, Layout
 from arcray.datasets.tally import Tally
 from arcray.models import collectives
@@ -17,7 +18,8 @@ from arcray.models.transfer import to_device
 from arcray.training.batches import stage_batches
 from arcray.training.checkpoint import StageState, restore_checkpoint
 from arcray.training.drift import Drift
-from arcray.training.job import EpochDone, Job, StageDone, StageOpened, StepsDone, Worker
+from arcray.training.forms import Observer
+from arcray.training.job import Activity, EpochDone, Job, Note, StageDone, StageOpened, StepsDone, Worker
 from arcray.training.saver import Need, Saver, newest_sound
 from arcray.training.schedule import rate_factor
 from arcray.training.stages import opening_head, opening_network, seed_for
@@ -30,9 +32,6 @@ _QUICK_STEPS_BETWEEN_REPORTS, _SECONDS_BETWEEN_REPORTS = 25, 10
 _STEPS_THAT_REPAY_COMPILING = 2000
 MAX_SKIPPED_STEPS = 3
 """Non-finite steps that stop the run, unless a whole report passes without one in between."""
-
-# Validation is too short to repay compiling for its mode and its batch sizes.
-_uncompiled = partial(torch.compiler.set_stance, "force_eager")
 
 
 @dataclass
@@ -57,20 +56,26 @@ class StageLoop:
         network = opening_network(recipe, name, job.folder)
         head = opening_head(recipe, name, job.folder, data, network.dim, worker.device)
         self._drift = Drift(network, head)
-        on_gpu = worker.device.type == "cuda"
-        long = name not in job.features and self._steps >= _STEPS_THAT_REPAY_COMPILING
-        repays = on_gpu and long and can_compile(worker.device)
-        compiled = recipe.runtime.compile == "always" or (recipe.runtime.compile == "auto" and repays)
+        on_gpu, fastest = worker.device.type == "cuda", self._fastest_form()
+        observer = Observer(lambda form: worker.report(Activity(name, form)), lambda text: worker.report(Note(text)))
         self._step = TrainStep(
-            network, head, stage, recipe.runtime, accumulation=layout.accumulation, compiled=compiled
+            network, head, stage, recipe.runtime, accumulation=layout.accumulation, fastest=fastest, observer=observer
         )
-        self._validator = Validator(job, worker, name, network)
+        self._validator = Validator(job, worker, name, network, layout.share, may_compile=fastest != "eager")
         saved = newest_sound(job, worker, name)
         self._state = restore_checkpoint(saved, self._step, self._labels) if saved else StageState()
         self._report_every, self._rarest = 1, _QUICK_STEPS_BETWEEN_REPORTS if on_gpu or name in job.features else 1
         self._saver, self._recent_skips = Saver(job, worker, name, self._step, self._labels), 0
         self._tally = Tally(len(data.rows), "training photos")
         self._tally.add(self._state.step * stage.batch_size, self._state.unreadable)
+
+    def _fastest_form(self) -> Form:
+        device, setting = self._worker.device, self._job.recipe.runtime.compile
+        long = self._name not in self._job.features and self._steps >= _STEPS_THAT_REPAY_COMPILING
+        repays = device.type == "cuda" and long and can_compile(device)
+        if setting == "always" or (setting == "auto" and repays):
+            return self._job.fastest.get(self._name, "graphs")
+        return "eager"
 
     def run(self) -> None:
         with closing(self._saver):
@@ -79,6 +84,8 @@ class StageLoop:
     def _run(self) -> None:
         state, device, per_epoch = self._state, self._worker.device, self._plan.steps_per_epoch
         self._worker.report(StageOpened(self._name, state.step, self._steps, self._stage.batch_size))
+        if len(state.epochs) < state.step // per_epoch:  # the checkpoint was taken before this epoch's validation
+            self._end_epoch()
         batches = stage_batches(self._job, self._worker, self._name, self._plan, range(state.step, self._steps))
         window = _Window()
         asked = window.started
@@ -96,14 +103,17 @@ class StageLoop:
             if epoch_ended or window.steps == self._report_every:
                 needs = self._settle(window, self._stage.lr * factor)
                 if epoch_ended:
-                    self._end_epoch()
-                if state.step < self._steps:
+                    self._share_statistics()
+                # The checkpoint comes first, so that a failure in validation costs no training.
+                if state.step < self._steps or self._validator.has_work:
                     self._saver.follow(needs, state, epoch_ended=epoch_ended)
+                if epoch_ended:
+                    self._end_epoch()
                 window = _Window()
             asked = time.monotonic()
         state.drift = self._drift.measure(self._step.network, self._step.head)
         if rerank_stage(self._job) == self._name:
-            with _uncompiled():
+            with self._validating():
                 state.rerank = self._validator.rerank_choice()
         self._saver.finish(state)
         self._worker.report(StageDone(self._name, state))
@@ -144,14 +154,25 @@ class StageLoop:
                 f"Those steps changed no weight. Lower stages.{self._name}.lr, or set clip_norm or warmup_epochs."
             )
 
+    def _share_statistics(self) -> None:
+        """Each worker keeps its own BatchNorm statistics; the first one's are saved, so those are validated."""
+        collectives.copy_from_first([b for name, b in self._step.network.named_buffers() if "running" in name])
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
+        self._worker.report(Activity(self._name, "validation"))
+        self._step.make_room()
+        yield
+        self._worker.report(Activity(self._name, self._step.choice.form))
+
     def _end_epoch(self) -> None:
         state = self._state
-        # Each worker keeps its own BatchNorm statistics; the first one's are saved, so those are validated.
-        collectives.copy_from_first([b for name, b in self._step.network.named_buffers() if "running" in name])
         figures = {"epoch": float(len(state.epochs) + 1)}
         if state.epoch_images:
             figures["loss"] = state.epoch_loss / state.epoch_images
-        with _uncompiled():
-            state.epochs.append(figures | self._validator.scores())
+        if self._validator.has_work:
+            with self._validating():
+                figures |= self._validator.scores()
+        state.epochs.append(figures)
         state.epoch_loss, state.epoch_images = 0.0, 0
         self._worker.report(EpochDone(self._name, state.step, state.epochs[-1]))

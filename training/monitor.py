@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from arcray.core.progress import Bar, bar, say
 from arcray.training.curves import Curves, open_curves
-from arcray.training.job import EpochDone, Event, Job, Note, StageDone, StageOpened, StepsDone
+from arcray.training.job import Activity, EpochDone, Event, Job, Note, StageDone, StageOpened, StepsDone
 
 _SHOWN = {
     "loss": "loss",
@@ -24,6 +24,8 @@ class Monitor:
         self._bar: Bar
         self._curves: Curves
         self._step = self._batch_size = 0
+        self.activity: Activity | None = None
+        """The last that was reported in the present stage."""
 
     def close(self) -> None:
         self._stage.close()
@@ -32,8 +34,11 @@ class Monitor:
         match event:
             case Note(message):
                 say(message)
+            case Activity():
+                self.activity = event
             case StageOpened(stage, step, steps, batch_size):
                 self.close()
+                self.activity = None
                 if step:
                     say(f"Stage {stage} continues from step {step:,} of {steps:,}.")
                 self._step, self._batch_size, self._waits = step, batch_size, []

@@ -22,7 +22,7 @@ def make_step(*overrides, classes=5, accumulation=1):
     network = build_network(recipe.model, stage.geometry, pretrained=False)
     sizes = np.arange(1, classes + 1)
     head = MarginHead(sizes, network.dim, recipe.loss, batch_size=10, seed=0, device=torch.device("cpu"))
-    return TrainStep(network, head, stage, recipe.runtime, accumulation=accumulation, compiled=False)
+    return TrainStep(network, head, stage, recipe.runtime, accumulation=accumulation, fastest="eager")
 
 
 def state(step):
