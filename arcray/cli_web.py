@@ -17,6 +17,9 @@ def serve(
     host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
     token: Annotated[str | None, Option(help="What callers must send. Better set it as ARCRAY_TOKEN.")] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A column that callers may see and filter on. It repeats.")
+    ] = None,
     rerank: Annotated[str, Option(help="As for search; auto is the model's choice.")] = "auto",
     train: Annotated[str | None, Option(metavar="DIR", help="Labelled embeddings, to re-rank by labels.")] = None,
     no_match_below: Annotated[float | None, Option(metavar="COSINE", help="Replaces the model's threshold.")] = None,
@@ -33,6 +36,7 @@ def serve(
         host=host,
         port=port,
         token=token,
+        columns=column or (),
         rerank=rerank,
         train=train,
         no_match_below=no_match_below,

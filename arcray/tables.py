@@ -12,8 +12,8 @@ from arcray.core.progress import visible
 if TYPE_CHECKING:
     from arcray.training.forecast import StageForecast
 
-_COUNTS = ("unanswered", "ignored", "no_match")  # shown only where there are some
-_PARTS = ("public", "private", "easy", "medium", "hard")
+_COUNTS = ("unanswered", "ignored", "no_match", "leaked")  # shown only where there are some
+_PARTS = ("public", "private", "easy", "medium", "hard", "without_leaked")
 _WIDEST = 7
 
 
@@ -34,7 +34,7 @@ def show_scores(rankings: Mapping[str, Mapping[str, Any]]) -> None:
     for name, scores in rankings.items():
         rows[name] = scores
         parts = [key for key in scores if key in _PARTS or key.startswith("domain:")]
-        rows |= {f"{name}, {part.removeprefix('domain:')}": scores[part] for part in parts}
+        rows |= {f"{name}, {_part_title(part)}": scores[part] for part in parts}
     # Protocols differ in their metrics, and one table of them all would not fit a terminal.
     alike: dict[tuple[str, ...], list[str]] = {}
     for name, row in rows.items():
@@ -46,6 +46,10 @@ def show_scores(rankings: Mapping[str, Mapping[str, Any]]) -> None:
             if number or start:
                 print()
             show(["", *columns], ([name, *(_figure(rows[name].get(key)) for key in columns)] for name in names))
+
+
+def _part_title(key: str) -> str:
+    return key.replace("_", " ") if key in _PARTS else key.removeprefix("domain:")
 
 
 def show_run(metrics: Mapping[str, Any]) -> None:

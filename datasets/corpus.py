@@ -104,7 +104,7 @@ class Corpus:
     def _select(self, stage: Stage) -> StageData:
         passes = self.selections.passes(stage)
         if stage.holdout:
-            passes[self.holdout.rows] = 0
+            passes[self.holdout.withheld] = 0
         sizes = np.bincount(self.classes[passes > 0], minlength=len(self.labels))
         present = sizes >= stage.min_photos
         rows, labels = np.flatnonzero((passes > 0) & present[self.classes]), self.labels.filter(present)

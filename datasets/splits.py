@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from arcray.core.errors import UserError, suggest
-from arcray.datasets.classes import encode_labels, shuffled_ranks
 from arcray.datasets.manifest import Data, join_splits
+from arcray.datasets.query_draw import RedrawnData, draw_queries
 
 SPLIT_NAMES = {
     "train": "train",
@@ -27,9 +27,6 @@ SPLIT_NAMES = {
 
 NO_DRAW = -1
 """In place of a seed: data without a split of its own stays without queries."""
-
-_QUERY_SHARE = 0.2
-_MOST_QUERIES = 5000
 
 
 def by_split(images: pa.Table, written: pa.ChunkedArray, source: str) -> dict[str, pa.Table]:
@@ -58,16 +55,10 @@ def arrange(splits: dict[str, pa.Table], source: str, seed: int, notes: Sequence
     if queries is None and gallery is None and seed == NO_DRAW:
         return Data(None, join_splits({"train": train}), notes=tuple(said))
     if queries is None and gallery is None:
-        is_query, batches = _draw_queries(train["label"], seed), train.to_batches()
-        del train, splits["train"]
-        train, queries = _parted(batches, is_query)
-        said.append(
-            f"{source} has no test split, so seed {seed} drew one: {len(queries):,} photos are queries against the "
-            f"{len(train):,} that remain for training."
-            if len(queries)
-            else f"{source} has no test split and too few photos of each label to draw one."
-        )
-    elif queries is None:
+        splits["train"] = train
+        del train  # so that no row is held twice
+        return _drawn(splits, source, seed, said)
+    if queries is None:
         queries, gallery, same_set = gallery, None, True
         said.append(f"{source} has no queries, so each gallery photo queries the others.")
     else:
@@ -100,16 +91,27 @@ def _labelled(train: pa.Table, source: str, notes: list[str]) -> pa.Table:
     return train.filter(train["label"].is_valid())
 
 
-def _draw_queries(labels: pa.ChunkedArray, seed: int) -> NDArray[np.bool_]:
-    """Which photos are queries. They are spread over the classes, and each has a match in training."""
-    rng = np.random.default_rng(seed)
-    classes, _ = encode_labels(labels)
-    sizes = np.bincount(classes)
-    offered = np.where(sizes > 1, np.ceil(sizes * _QUERY_SHARE), 0)
-    candidates = np.flatnonzero(shuffled_ranks(classes, rng) < offered[classes])
-    is_query = np.zeros(len(labels), dtype=bool)
-    is_query[rng.permutation(candidates)[: min(round(len(labels) * _QUERY_SHARE), _MOST_QUERIES)]] = True
-    return is_query
+def _drawn(splits: dict[str, pa.Table], source: str, seed: int, notes: list[str]) -> Data:
+    """Part the train split into queries and the gallery that also trains. It empties `splits`."""
+    draw = draw_queries(splits["train"], seed)
+    train, queries = _parted(splits.pop("train").to_batches(), draw.is_query)
+    copies = int(draw.is_copy.sum())
+    if queries:
+        notes.append(
+            f"{source} has no test split, so seed {seed} drew one: {len(queries) - copies:,} photos are queries "
+            f"against the {len(train):,} that remain for training."
+        )
+    else:
+        distinct = " that are not copies of each other" if draw.leaked else ""
+        notes.append(f"{source} has no test split and too few photos of each label{distinct} to draw one.")
+    if queries and draw.leaked:
+        rest = f" {copies:,} copies of queries are neither trained on nor scored." if copies else ""
+        notes.append(f"{source} holds copies or near-copies of photos, which the draw keeps on one side.{rest}")
+    if copies:
+        queries = queries.append_column("usage", pc.if_else(draw.is_copy[draw.is_query], "ignored", None))
+    manifest = join_splits({"train": train, "query": queries} if queries else {"train": train})
+    kind = RedrawnData if draw.leaked else Data
+    return kind(None, manifest, gallery_is_train=bool(queries), notes=tuple(notes))
 
 
 def _parted(batches: list[pa.RecordBatch], chosen: NDArray[np.bool_]) -> tuple[pa.Table, pa.Table]:

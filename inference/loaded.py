@@ -93,7 +93,9 @@ def load(
     if device == "gpu" and not torch.cuda.is_available():
         raise UserError("PyTorch finds no GPU on this machine. Set the device to cpu.")
     on_gpu = device != "cpu" and torch.cuda.is_available()
-    return LoadedModel(open_model(model, size=size, scales=scales), torch.device("cuda" if on_gpu else "cpu"), precision)
+    return LoadedModel(
+        open_model(model, size=size, scales=scales), torch.device("cuda" if on_gpu else "cpu"), precision
+    )
 
 
 def _is_one(images: object) -> bool:

@@ -17,6 +17,7 @@ from arcray.inference.embedder import open_model, untrained
 from arcray.models.store import RECORD
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.evaluate import RESULTS, Domain, domains_of, evaluate
+from arcray.ray_jobs.leaks import state_leaks
 from arcray.ray_jobs.train import complete, prepared
 from arcray.recipes.chain import needs_train
 from arcray.recipes.loader import load_recipe
@@ -75,6 +76,7 @@ def run(
             stored = _measure(resolved, domains, folder, compute)
             stored |= {"rerank": trained.rerank, "rerank_reason": trained.rerank_reason, "inputs": inputs}
             write_record(folder.metrics, "metrics", stored)
+        stored = state_leaks(stored, domains, sets, folder)
     say(f"Results: {folder.path / RESULTS}")
     refresh_report(folder.path)
     return RunResult(trained, folder.path / RESULTS, stored)

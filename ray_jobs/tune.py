@@ -8,6 +8,7 @@ from arcray.core.compute import DEFAULT_WAIT, MAX_CONCURRENT, Cluster, Compute, 
 from arcray.core.errors import ArcrayError, UserError
 from arcray.core.progress import say
 from arcray.core.storage import Location, PathLike, atomic_file, locate, output_folder
+from arcray.datasets.query_draw import explaining_redraw
 from arcray.datasets.sources import open_sets
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.features import shared_caches, stage_features
@@ -61,12 +62,14 @@ def tune(
         raise UserError(f"--concurrent is {concurrent}; it must be from 1 to {MAX_CONCURRENT}.")
     options = {"trials": trials, "minutes": minutes, "classes": classes, "metric": metric}
     searched = load_space(space, base, overrides, options)
-    tuning = Tuning(searched, open_sets(data, searched.base.seed), folder, workers)
+    sets = open_sets(data, searched.base.seed)
+    tuning = Tuning(searched, sets, folder, workers)
     for note in dict.fromkeys(tuning.notes):
         say(note)
 
     def check() -> None:
-        stored_search(folder, searched, tuning.identity)
+        with explaining_redraw(sets):
+            stored_search(folder, searched, tuning.identity)
         tuning.training.check_folder()
 
     with output_folder(folder, SEARCH_RECORD, check):

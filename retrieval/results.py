@@ -21,6 +21,7 @@ RUN_RESULTS = {
 }
 """What a run keeps for each data set. The earlier two have their scores under the same keys in `metrics.json`."""
 RUN_TRUTH, RUN_EMBEDDINGS = "truth.parquet", "embeddings"
+RUN_LEAKS = "leaked.csv"
 
 _HEADERS = {
     "query_id": columns.QUERY_HEADERS,

@@ -1,6 +1,6 @@
 """Scoring results against the truth. A query without results counts as a miss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ from arcray.retrieval.truth import SPLITS, Truth, read_truth
 
 Metrics = Sequence[str] | str | None
 DOMAIN_PREFIX = "domain:"
+LEAKED = "leaked"
+"""The key for how many scored queries have a copy among the training photos or their right answers."""
+WITHOUT_LEAKED = "without_leaked"
+"""The key for the scores of the other queries."""
 _HITS_AT_ONCE = 2**26
 
 
@@ -37,6 +41,11 @@ def score(results: PathLike | Results | Predictions, truth: PathLike | Truth, me
     scores = _retrieval(found, truth, names)
     _mention_short_lists(found, truth, names)
     return scores
+
+
+def metric_names(scores: Mapping[str, Any]) -> list[str]:
+    """The keys of the metrics, as opposed to those of counts and parts."""
+    return [key for key, value in scores.items() if isinstance(value, float)]
 
 
 def search_depth(truth: Truth, k: int, *, same_set: bool) -> int:

@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arcray.core.errors import UserError
 from arcray.core.progress import say
 from arcray.core.sheets import write_skipped
 from arcray.core.storage import Location, atomic_folder, copy_files, read_record, remove_tree, write_record
-from arcray.datasets.corpus import build_corpus
+from arcray.datasets.corpus import UNNAMED, build_corpus
 from arcray.datasets.manifest import Data, Survey, survey_images
-from arcray.datasets.references import shown
+from arcray.datasets.query_draw import explaining_redraw
+from arcray.datasets.references import file_of, shown
+from arcray.datasets.splits import SPLIT_NAMES
 from arcray.datasets.tally import MAX_UNREADABLE_SHARE
 from arcray.models.store import RECORD, load_network, save_network
 from arcray.recipes.schema import Recipe
@@ -57,6 +61,7 @@ class Training:
         self, recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None, survey: Survey | None = None
     ) -> None:
         """`survey` is that of another `Training` on the same data, since it looks at every file."""
+        self._data = data
         self.shapes = stage_shapes(recipe)
         corpus = build_corpus(data, recipe)
         self.job = Job(recipe, folder, corpus, benchmark=_benchmark(data) if recipe.validation.log_benchmark else None)
@@ -81,8 +86,8 @@ class Training:
     def overview(self) -> str:
         table, holdout = self.job.corpus.table, self.job.corpus.holdout
         unseen = table["label"].take(holdout.rows[holdout.unseen]).unique()
-        held = f"validation holds out {len(holdout.rows):,} photos, with {len(unseen):,} whole classes"
-        held = held if len(holdout.rows) else "none are held out for validation"
+        held = f"validation holds out {len(holdout.withheld):,} photos, with {len(unseen):,} whole classes"
+        held = held if len(holdout.withheld) else "none are held out for validation"
         return f"{len(table):,} photos of {len(self.job.corpus.labels):,} classes; {held}."
 
     def check_workers(self, workers: int) -> None:
@@ -94,7 +99,8 @@ class Training:
         return identity_of(self.job.recipe, self.job.corpus, self.survey)
 
     def check_folder(self) -> None:
-        self.folder.check(self.job.recipe, self.identity)
+        with explaining_redraw(self._data):
+            self.folder.check(self.job.recipe, self.identity)
 
     def claim(self) -> None:
         self.folder.claim(self.job.recipe, self.identity)
@@ -142,7 +148,28 @@ class Training:
             n: {"epochs": s.epochs, "drift": s.drift, "skipped_steps": s.skipped_steps} for n, s in states.items()
         }
         choice = next((state.rerank for state in reversed(states.values()) if state.rerank), None)
-        write_record(folder.summary, "training", {"stages": stages, "rerank": choice})
+        write_record(folder.summary, "training", {"stages": stages, "rerank": choice, "data": self._data_used()})
         if unreadable := {name: reason for state in states.values() for name, reason in state.unreadable.items()}:
             write_skipped(folder.skipped, sorted(unreadable.items()))
             say(f"{len(unreadable):,} training photo(s) could not be read and were left out: see {folder.skipped}")
+
+    def _data_used(self) -> list[dict[str, Any]]:
+        """For the report: each set's name or folder, and how many of its photos and classes some stage trained on."""
+        corpus = self.job.corpus
+        trained = np.zeros(len(corpus.table), bool)
+        for stage in self.job.recipe.stages.values():
+            trained[corpus.stage_data(stage).rows] = True
+        described = []
+        for each in self._data:
+            classes = corpus.classes[trained & corpus.selections.masks[each.name or UNNAMED]]
+            if len(classes):
+                name = each.name or _common_folder(each.train["path"])
+                described.append({"name": name, "photos": len(classes), "classes": len(np.unique(classes))})
+        return described
+
+
+def _common_folder(paths: pa.ChunkedArray) -> str:
+    """The name of the innermost folder that holds all these photos, passing over one that only names their split."""
+    ends = [file_of(path.as_py()).split("/")[:-1] for path in pc.min_max(paths).values()]
+    shared = [first for first, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*ends, strict=False))]
+    return next((name for name in reversed(shared) if name.lower() not in SPLIT_NAMES), "")

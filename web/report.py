@@ -1,6 +1,7 @@
 """`report.html`: one run on one page. Every list on it has a cap, which is what bounds its size."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from arcray.web.report_photos import thumbnails
 from arcray.web.report_run import Run, Skipped
 from arcray.web.report_scores import MAX_SETS, score_tables
 from arcray.web.report_search import EARLIER, Estimate
+from arcray.web.report_summary import summary
 
 REPORT = "report.html"
 MAX_SKIPPED, MAX_SKIPPED_BYTES = 2000, 1_000_000
@@ -64,11 +66,16 @@ def write_report(run: Run, out: Location) -> None:
     pictures = thumbnails(photo.path for photo in shown + samples if photo.path)
     class_values = np.concatenate([[], *(each.class_values for each in findings)])
     skipped = list(run.skipped())
+    skipped_files = _skipped_files(skipped)
+    unread_queries, unread_gallery = run.unreadable("queries"), run.unreadable("gallery")
+    never_read = {*unread_queries, *unread_gallery}
+    lost = {(photo.id, photo.path) for photo in shown if photo.path not in pictures and photo.id not in never_read}
     write_page(
         "report.jinja",
         out,
         run=run,
         stamp=_stamp(run),
+        summary=summary(run),
         tables=score_tables(run.metrics),
         gains=_gains(run, findings),
         networks={name: (stages, training_charts(stages)) for name, stages in networks.items() if stages},
@@ -80,10 +87,11 @@ def write_report(run: Run, out: Location) -> None:
         confusions=confusions,
         strips=strips,
         pictures=pictures,
-        lost=len({(photo.id, photo.path) for photo in shown if photo.path not in pictures}),
+        lost=len(lost),
+        unreadable={"queries": len(unread_queries), "gallery": len(unread_gallery)},
         skipped=skipped,
-        skipped_count=sum(len(each.entries) for each in skipped),
-        skipped_rows=_skipped_rows(skipped),
+        skipped_count=sum(map(len, skipped_files)),
+        skipped_rows=_skipped_rows(skipped_files),
         limits={"sets": MAX_SETS, "skipped": MAX_SKIPPED, "results": STRIP_RESULTS, "classes": _OPEN_CLASSES},
     )
 
@@ -130,13 +138,39 @@ def _gains(run: Run, findings: Sequence[Findings]) -> dict[str, Any]:
     return gains
 
 
-def _skipped_rows(skipped: Sequence[Skipped]) -> list[tuple[str, str, str]]:
-    """Role, id and reason. No name is ever shortened; very long ones end the list sooner."""
-    rows: list[tuple[int, str, str]] = []
-    lists, size = [[(n, *entry) for entry in each.entries[:MAX_SKIPPED]] for n, each in enumerate(skipped)], 0
-    for number, name, reason in _in_turn(lists):
-        size += len(escape(visible(skipped[number].role + name + reason)).encode())
+@dataclass
+class _SkippedFile:
+    id: str
+    reason: str
+    roles: list[str]
+
+
+def _skipped_files(skipped: Sequence[Skipped]) -> list[list[_SkippedFile]]:
+    """Each file once, with all that it was needed for, under the first list that has it."""
+    # In a named set, training's ids start with `NAME/`. A run that searched only one set does not keep its name.
+    trained = [name for each in skipped if each.search is None for name, _ in each.entries]
+    as_trained = {name.partition("/")[2]: name for name in trained} | {name: name for name in trained}
+    files: dict[str, _SkippedFile] = {}
+    lists: list[list[_SkippedFile]] = []
+    for each in skipped:
+        lists.append([])
+        for name, reason in each.entries:
+            key = f"{each.search.name}/{name}" if each.search and each.search.name else as_trained.get(name, name)
+            if key not in files:
+                files[key] = _SkippedFile(name, reason, [])
+                lists[-1].append(files[key])
+            files[key].roles.append(each.role)
+    return lists
+
+
+def _skipped_rows(lists: Sequence[Sequence[_SkippedFile]]) -> list[tuple[str, str, str]]:
+    """Roles, id and reason. No name is ever shortened; very long ones end the list sooner."""
+    rows: list[tuple[int, str, str, str]] = []
+    size = 0
+    for number, file in _in_turn([(n, file) for file in files[:MAX_SKIPPED]] for n, files in enumerate(lists)):
+        roles = ", ".join(file.roles)
+        size += len(escape(visible(roles + file.id + file.reason)).encode())
         if len(rows) == MAX_SKIPPED or size > MAX_SKIPPED_BYTES:
             break
-        rows.append((number, name, reason))
-    return [(skipped[number].role, name, reason) for number, name, reason in sorted(rows)]
+        rows.append((number, file.id, file.reason, roles))
+    return [(roles, name, reason) for _, name, reason, roles in sorted(rows)]

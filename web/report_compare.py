@@ -12,6 +12,7 @@ from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import Location
 from arcray.retrieval.arrays import Floats, Ints
 from arcray.retrieval.metrics import PROTOCOLS
+from arcray.retrieval.scoring import LEAKED
 from arcray.retrieval.truth import Truth
 from arcray.web.report_charts import linear_axis
 from arcray.web.report_page import write_page
@@ -60,6 +61,12 @@ def compare(runs: Sequence[Run], out: Location) -> tuple[list[Difference], list[
         for name, own in zip(names, tests, strict=True)
         for key, search in own.items()
         if key not in shared
+    ]
+    notes += [
+        f"The split of {name} leaks: {run.metrics[LEAKED]:,} queries have a copy or near-copy among its training "
+        "photos or their right answers, so its scores read too high."
+        for name, run in zip(names, runs, strict=True)
+        if run.metrics.get(LEAKED)
     ]
     found: dict[str, list[dict[str, Floats]]] = {}
     for key in shared:

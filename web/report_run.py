@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
@@ -23,6 +23,8 @@ class Skipped(NamedTuple):
     """Where in the run folder all of them are listed."""
     entries: list[tuple[str, str]]
     """Id and reason."""
+    search: Search | None = None
+    """None for training."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +95,13 @@ class Run:
                 file = search.folder / RUN_EMBEDDINGS / role / SKIPPED_FILE
                 if file.exists() and (images := search.embedded(role)):
                     entries = list(zip(*images.skipped.to_pydict().values(), strict=True))
-                    yield Skipped(f"{search.name} {title}".lstrip(), self._inside(file), entries)
+                    yield Skipped(f"{search.name} {title}".lstrip(), self._inside(file), entries, search)
+
+    def unreadable(self, role: Literal["queries", "gallery"]) -> list[str]:
+        """The ids of the photos in that role that scored searches could not read."""
+        scored = [search for search in self.searches if "queries" in search.scores]
+        embedded = [search.queries if role == "queries" else search.gallery for search in scored]
+        return [name for images in embedded if images for name in images.skipped["id"].to_pylist()]
 
     def _inside(self, file: Location) -> str:
         return str(file)[len(str(self.folder)) + 1 :]

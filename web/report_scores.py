@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from arcray.retrieval.scoring import DOMAIN_PREFIX
+from arcray.retrieval.scoring import DOMAIN_PREFIX, WITHOUT_LEAKED, metric_names
 from arcray.retrieval.truth import SPLITS
 
 MAX_SETS, MAX_DOMAINS = 30, 50
@@ -52,7 +52,7 @@ def score_tables(metrics: Mapping[str, Any]) -> list[ScoreTable]:
 
 def _metrics(scores: Mapping[str, Any]) -> tuple[str, ...]:
     """The one that the protocol is known by comes first."""
-    return tuple(sorted((key for key, value in scores.items() if isinstance(value, float)), key="map".__ne__))
+    return tuple(sorted(metric_names(scores), key="map".__ne__))
 
 
 def _table(title: str, scores: Mapping[str, Any], rerank: str) -> ScoreTable:
@@ -71,6 +71,9 @@ def _table(title: str, scores: Mapping[str, Any], rerank: str) -> ScoreTable:
                 for key, name in names.items()
             ]
             tables.append(_parts(heading, columns, parts, worst_first=names is domains))
+    if WITHOUT_LEAKED in scores:
+        others = Part("Without the leaked queries", scores[WITHOUT_LEAKED], {})
+        tables.insert(0, PartTable("Final ranking", _metrics(others.scores), [others], 0))
     if sets:
         columns = _metrics(scores)
         shown = {key: name for key, name in titles.items() if any(key in each for each in sets.values())}

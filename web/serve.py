@@ -18,9 +18,11 @@ from arcray.core.fast_paths import Precision
 from arcray.core.progress import say
 from arcray.core.storage import PathLike
 from arcray.inference.loaded import load
-from arcray.retrieval.gallery import open_gallery
+from arcray.retrieval.embeddings import open_together
+from arcray.retrieval.gallery import Gallery
 from arcray.web.serve_api import make_app
 from arcray.web.serve_guard import is_loopback
+from arcray.web.serve_public import public_view
 from arcray.web.serve_service import Service
 
 _TOKEN = re.compile(r"[!-~]{16,}")
@@ -73,6 +75,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     token: str | None = None,
+    columns: Sequence[str] = (),
     rerank: str = "auto",
     train: PathLike | None = None,
     no_match_below: float | None = None,
@@ -86,6 +89,7 @@ def serve(
     """Serve `gallery`, an embeddings folder or an index, until Ctrl-C; with `background`, return once it is ready.
 
     Any `host` but loopback needs a `token`, by default the variable ARCRAY_TOKEN. Port 0 takes a free one.
+    Callers can see and filter on ids, labels and the gallery's `columns` that are named here, and on no others.
     `no_match_below` is the cosine for 'no match', in place of the model's own.
     """
     token = os.environ.get("ARCRAY_TOKEN") or None if token is None else token
@@ -99,9 +103,12 @@ def serve(
         raise UserError(f"--no-match-below is {no_match_below}; it must be a cosine, from -1 to 1.")
     with ExitStack() as unless_serving:
         listener = unless_serving.enter_context(_listen(host, port))
-        held = open_gallery(gallery, rerank=rerank, train=train)
+        stored, *labelled = open_together([gallery] if train is None else [gallery, train])
+        public = public_view(stored, [columns] if isinstance(columns, str) else columns)
+        held = Gallery(public, rerank, labelled[0] if labelled else None)
+        paths = stored.column("path") if "path" in stored.columns else None
         loaded = load(model, size=size, scales=scales, precision=precision, device=device)
-        service = Service(loaded, held, no_match_below, round(upload_mb * 1e6))
+        service = Service(loaded, held, paths, no_match_below, round(upload_mb * 1e6))
         server = Server(make_app(service, token), listener)
         unless_serving.pop_all()
     say(f"Searching {held.count:,} images at {server.url} (the API: {server.url}/docs)")

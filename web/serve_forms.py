@@ -49,7 +49,7 @@ class Match(Shape):
     label: str | None
     """Null if the image has none."""
     columns: dict[str, str | None]
-    """The manifest's other columns."""
+    """The other columns that the server was started with."""
 
 
 class Matches(Shape):

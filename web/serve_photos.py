@@ -1,6 +1,8 @@
 """Photos into the server and out of it. What goes out is encoded anew, so it carries nothing but pixels."""
 
 import math
+import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from arcray.inference.loaded import Resized
 MAX_UPLOAD_PIXELS = 64_000_000
 
 _QUALITY = 85
+_CACHE_BYTES = 32 * 2**20
+_ENTRY_BYTES = 512  # beside its JPEG, for its key and its place in the cache
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,32 @@ def parse_box(text: str | None) -> Box | None:
     raise UserError(f"The box '{text}' is not four numbers. Write left,top,right,bottom in pixels.")
 
 
-def thumbnail(path: str, side: int) -> bytes:
+class Thumbnails:
+    """Gallery photos as JPEGs. Those last asked for are kept, up to `most_bytes`. Any thread may call it."""
+
+    def __init__(self, most_bytes: int = _CACHE_BYTES) -> None:
+        self._kept: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._room = most_bytes
+        self._lock = threading.Lock()
+
+    def get(self, path: str, side: int) -> bytes:
+        key = path, side
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key]
+        jpeg = _thumbnail(path, side)
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = jpeg
+                self._room -= len(jpeg) + _ENTRY_BYTES
+            while self._room < 0:
+                _, oldest = self._kept.popitem(last=False)
+                self._room += len(oldest) + _ENTRY_BYTES
+        return jpeg
+
+
+def _thumbnail(path: str, side: int) -> bytes:
     """Of what a gallery's `path` refers to: a file or a member of a shard, perhaps cropped."""
     try:
         found = next(each_image([path], lambda data, box: _jpeg(decode(data, box, least=side), side)))

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -18,12 +18,11 @@ from arcray.retrieval.arrays import Floats
 from arcray.retrieval.gallery import Gallery
 from arcray.retrieval.narrowing import parse_where
 from arcray.web.serve_forms import Example, Info, Match, Matches, Recognised, SearchForm
-from arcray.web.serve_photos import Upload, thumbnail
+from arcray.web.serve_photos import Thumbnails, Upload
 
 T = TypeVar("T")
 
 _DECODERS = 4  # bounds the memory that photos take
-_KEPT_THUMBNAILS = 512
 _EXAMPLES = 24
 _LISTED_VALUES = 500
 
@@ -31,12 +30,15 @@ _LISTED_VALUES = 500
 class Service:
     """The model and the gallery get one thread, since each call uses every core. Photos are decoded beside it."""
 
-    def __init__(self, model: LoadedModel, gallery: Gallery, threshold: float | None, upload_bytes: int) -> None:
+    def __init__(
+        self, model: LoadedModel, gallery: Gallery, paths: pa.Array | None, threshold: float | None, upload_bytes: int
+    ) -> None:
+        """Callers may see all of `gallery`. `paths`, which they never see, says where its photos are."""
         gallery.check_model(model.fingerprint, model.dim)
-        self._model, self._gallery = model, gallery
+        self._model, self._gallery, self._paths = model, gallery, paths
         self._worker, self._decoders = ThreadPoolExecutor(1), ThreadPoolExecutor(_DECODERS)
         self._readers = ThreadPoolExecutor(_DECODERS)  # their own, so that a slow bucket delays no search
-        self._thumbnail = lru_cache(_KEPT_THUMBNAILS)(thumbnail)
+        self._thumbnails = Thumbnails()
         self.info = _describe(model, gallery, threshold, upload_bytes)
         # The first call of each chooses its kernels, which no caller should wait for.
         self._worker.submit(lambda: gallery.search(model.embed(np.zeros((1, 8, 8, 3), np.uint8)), 1)).result()
@@ -78,10 +80,10 @@ class Service:
 
     async def image(self, id: str, side: int) -> bytes:
         def read() -> bytes:
-            row, paths = self._row(id), self._gallery.paths
+            row, paths = self._row(id), self._paths
             if paths is None or not paths[row].is_valid:
                 raise HTTPException(404, "The gallery does not say where this photo is.")
-            return self._thumbnail(paths[row].as_py(), side)
+            return self._thumbnails.get(paths[row].as_py(), side)
 
         return await _on(self._readers, read)
 
@@ -115,7 +117,7 @@ def _describe(model: LoadedModel, gallery: Gallery, threshold: float | None, upl
         dim=model.dim,
         images=gallery.count,
         labels=pc.count_distinct(labels).as_py(),
-        columns={name: _commonest(values) for name, values in gallery.columns.items() if name not in ("id", "path")},
+        columns={name: _commonest(values) for name, values in gallery.columns.items() if name != "id"},
         rerank=gallery.rerank,
         threshold=gallery.no_match_threshold if threshold is None else threshold,
         upload_bytes=upload_bytes,

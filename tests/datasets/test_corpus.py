@@ -53,8 +53,10 @@ def test_near_duplicates_stay_on_one_side(tmp_path):
     paths = data.train["path"].to_pylist()
     for original, copy in zip(paths[::2], paths[1::2], strict=True):
         save(Image.open(original).resize((96, 72)), tmp_path / copy, quality=80)
-    rows = build_corpus([data], recipe(photos=0.3, classes=0.0)).holdout.rows
+    corpus = build_corpus([data], recipe(photos=0.3, classes=0.0))
+    rows = np.setdiff1d(np.arange(48), corpus.stage_data(Stage()).rows)
     assert len(rows) >= 8 and set(rows) == set(rows ^ 1)
+    assert corpus.holdout.rows.tolist() == rows[::2].tolist()  # both would find each other under any model
 
 
 @pytest.mark.parametrize("sizes", [[1, 1], [2, 2, 3], [5, 5]])

@@ -21,7 +21,7 @@ def shop(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(shop):
-    with serving(*shop, upload_mb=0.5, no_match_below=0.999) as address:
+    with serving(*shop, columns=["shelf"], upload_mb=0.5, no_match_below=0.999) as address:
         yield address
 
 

@@ -37,7 +37,7 @@ def queries(model):
 
 @pytest.fixture(scope="module")
 def url(model, gallery):
-    with serving(model, gallery, upload_mb=0.5, no_match_below=0.999) as address:
+    with serving(model, gallery, columns=["shelf"], upload_mb=0.5, no_match_below=0.999) as address:
         yield address
 
 
@@ -67,7 +67,7 @@ def png(image, **options):
 def test_callers_at_once_get_the_batch_jobs_results(model, gallery, queries, tmp_path, started, asked, batch):
     out = arcray.search(queries, gallery, out=tmp_path / "found.parquet", k=4, train=gallery, **batch).path
     wanted = pq.read_table(out).to_pydict()
-    with serving(model, gallery, train=gallery, **started) as url, ThreadPoolExecutor(8) as pool:
+    with serving(model, gallery, train=gallery, columns=["shelf"], **started) as url, ThreadPoolExecutor(8) as pool:
         found = [match for each in pool.map(lambda file: matches(url, file, k=4, **asked), QUERIES) for match in each]
     assert [(match["rank"], match["id"]) for match in found] == list(zip(wanted["rank"], wanted["id"], strict=True))
     np.testing.assert_allclose([match["score"] for match in found], wanted["score"], atol=1e-3)
