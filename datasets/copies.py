@@ -5,7 +5,7 @@ Drawn queries, validation photos, the check of a score for leaks and `arcray dat
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -41,12 +41,15 @@ class Likeness(NamedTuple):
     levels: float
     """The mean difference of their thumbnails, out of 255, once their brightness is matched."""
 
+    def holds(self, bits: Indices, levels: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return (bits <= self.bits) & (levels <= self.levels)
 
-COPY = Likeness(8, 2.5)
+
+COPY = Likeness(12, 2.5)
 """Resized, saved again or watermarked. It is strict enough to apply across labels, where products may look alike."""
-NEAR_COPY = Likeness(12, 8)
-"""Also retouched, trimmed a little, or the next frame of a burst. It applies within a label."""
-SAME_LAYOUT = Likeness(12, math.inf)
+NEAR_COPY = (Likeness(12, 8), Likeness(20, 4))
+"""Within a label, either is enough: also retouched, trimmed a little, or the next frame of a burst."""
+SAME_LAYOUT = (Likeness(12, math.inf),)
 """Whatever the colours."""
 
 _GRID = 9
@@ -128,28 +131,29 @@ def identical(marks: Marks) -> Indices:
     return np.asarray(np.unique(digests, return_inverse=True)[1], np.int64)
 
 
-def alike(marks: Marks, same: Indices, labels: Indices | None = None, within: Likeness = NEAR_COPY) -> Indices:
+def alike(
+    marks: Marks, same: Indices, labels: Indices | None = None, within: Sequence[Likeness] = NEAR_COPY
+) -> Indices:
     """A number for each image, shared by those that a chain of look-alikes joins. `same` is from `identical`.
 
-    Two images of one label look alike if they meet `within`, and any two if they meet `COPY`. A label of -1 is none.
+    Two images of one label look alike if they meet one of `within`, and any two if they meet `COPY`. -1 is no label.
     """
     firsts = np.unique(same, return_index=True)[1]
     usable = np.flatnonzero(is_readable(marks)[firsts])
     known = np.full(len(marks), -1) if labels is None else labels
     groups = np.arange(len(firsts))
-    for candidates in _near_hashes(marks["hash"][firsts[usable]], max(COPY.bits, within.bits)):
+    for candidates in _near_hashes(marks["hash"][firsts[usable]], max(each.bits for each in (COPY, *within))):
         pairs = usable[candidates]
         pairs = pairs[:, groups[pairs[0]] != groups[pairs[1]]]
         first, second = firsts[pairs]
         bits, levels = _distances(marks[first], marks[second])
         one_label = (known[first] == known[second]) & (known[first] >= 0)
-        copies = (bits <= COPY.bits) & (levels <= COPY.levels)
-        near_copies = one_label & (bits <= within.bits) & (levels <= within.levels)
-        groups = _joined(groups, pairs[:, copies | near_copies])
+        near_copies = one_label & np.any([each.holds(bits, levels) for each in within], axis=0)
+        groups = _joined(groups, pairs[:, near_copies | COPY.holds(bits, levels)])
     return groups[same]
 
 
-def originals(marks: Marks, labels: Indices, within: Likeness = NEAR_COPY) -> Indices:
+def originals(marks: Marks, labels: Indices, within: Sequence[Likeness] = NEAR_COPY) -> Indices:
     """For each image, the position of the first that it looks like, which may be its own. See `alike`."""
     groups = alike(marks, identical(marks), labels, within)
     _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)

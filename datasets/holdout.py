@@ -58,12 +58,11 @@ def draw_holdout(
 def _without_copies(paths: pa.ChunkedArray, classes: Indices, held: NDArray[np.bool_]) -> Indices:
     """The held rows to score: one of each group of copies, and none that has a copy in training.
 
-    Copies would find each other under any model. One can be in training only under another label, and is looked for
-    there only in a small set.
+    Copies would find each other under any model. In a large set, only the classes of the held rows are compared.
     """
     if not held.any():
         return np.empty(0, np.int64)
-    compared = held | (len(held) <= SMALL_SET)
+    compared = np.isin(classes, classes[held]) | (len(held) <= SMALL_SET)
     rows = np.flatnonzero(compared)
     original = rows[originals(read_marks(paths.filter(compared)), classes[rows])]
     trained = original[~held[rows]]

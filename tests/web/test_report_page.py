@@ -10,6 +10,7 @@ from PIL import Image
 
 import arcray
 from arcray.core.sheets import write_skipped
+from arcray.core.storage import read_record, write_record
 from arcray.retrieval.groups import Groups
 from arcray.retrieval.truth import Truth, truth_by_label
 from arcray.web.report import MAX_SKIPPED
@@ -153,3 +154,50 @@ def test_a_comparison_shows_the_verdicts_and_the_settings_that_differ(show, tmp_
     assert rows(tab, "#settings") == [["re-ranking used", "none", CHAIN], ["seed", "0", "1"]]
     tab.set_viewport_size(PHONE)
     assert not overflows(tab)
+
+
+def test_the_headline_keeps_what_training_added_apart_from_reranking(show, tmp_path):
+    def steps(folder):
+        found = show(folder).locator(".headlines .card").first.locator(".step").all_text_contents()
+        return [" ".join(text.split()) for text in found]
+
+    one, root = tmp_path / "one", tmp_path / "two/domains"
+    run(one, search(one, final=PERFECT, untrained=BAD, before_rerank=FINAL), CHAIN)
+    assert steps(one) == ["+0.521 by training, from 0.000", "+0.479 by re-ranking, from 0.521"]
+    ranked = search(root / "ranked", final=PERFECT, untrained=BAD, before_rerank=FINAL)
+    run(root.parent, {"ranked": ranked, "plain": search(root / "plain", untrained=BAD)}, CHAIN)
+    assert steps(root.parent) == ["+0.521 by training, from 0.000", "+0.240 by re-ranking, from 0.521"]
+
+
+@pytest.mark.parametrize("prefix", ["", "shop/"])
+def test_unreadable_photos_are_counted_once_and_said_to_lower_the_scores(show, tmp_path, prefix):
+    final = dict.fromkeys(("qa", "qb", "qc"), "a1 b1 c1")
+    run(tmp_path, search(tmp_path, unreadable=["a2", "b2", "c2", "qa2"], final=final))
+    write_skipped(tmp_path / "skipped.csv", [(prefix + name, "truncated") for name in ("a2", "b2", "c2", "other")])
+    tab = show(tmp_path)
+    (notice,) = tab.locator(".notice").all_inner_texts()
+    assert "lower the scores" in notice and "Queries: 1," in notice and "Gallery photos: 3," in notice
+    assert tab.locator("#skipped .lead").inner_text().startswith("5 could not be used.")
+    assert [row[1] for row in rows(tab, "#skipped")] == [*["training, gallery"] * 3, "training", "query"]
+
+
+def test_a_leak_is_stated_in_the_report_and_in_a_comparison(show, tmp_path):
+    leak = {"leaked": 1, "without_leaked": {"map@100": 0.361, "recall@1": 0.0, "queries": 3}}
+    tab = show(run(tmp_path, search(tmp_path) | leak))
+    notice = tab.locator("#leak").inner_text()
+    assert "1 of 4 queries" in notice and "Without them, mAP@100 is 0.361" in notice
+    assert rows(tab, "#scores .parts") == [["Without the leaked queries", "0.361", "0.000", "3"]]
+    assert "leaks: 1 " in show(tmp_path, tmp_path, out=tmp_path / "both.html").locator(".notice").first.inner_text()
+
+
+def test_the_subtitle_names_the_backbone_and_data_that_were_used(show, tmp_path):
+    model = {"backbone": "timm:resnet18", "pretrained": False}
+    run(tmp_path, search(tmp_path), description="EfficientNet-B0 on the shipped grocery photos", model=model)
+    training = read_record(tmp_path / "training.json", "training")
+    write_record(
+        tmp_path / "training.json", "training", training | {"data": [{"name": HTML, "photos": 1200, "classes": 3}]}
+    )
+    assert show(tmp_path).locator("header p.muted").inner_text() == (
+        f"timm:resnet18 from random weights, trained on 1,200 photos of 3 classes in {HTML}. "
+        "Searched in a gallery of 6 photos."
+    )
