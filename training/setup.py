@@ -148,17 +148,20 @@ class Training:
             n: {"epochs": s.epochs, "drift": s.drift, "skipped_steps": s.skipped_steps} for n, s in states.items()
         }
         choice = next((state.rerank for state in reversed(states.values()) if state.rerank), None)
-        write_record(folder.summary, "training", {"stages": stages, "rerank": choice, "data": self._data_used()})
-        if unreadable := {name: reason for state in states.values() for name, reason in state.unreadable.items()}:
+        unreadable = {name: reason for state in states.values() for name, reason in state.unreadable.items()}
+        data = self._data_used(list(unreadable))
+        write_record(folder.summary, "training", {"stages": stages, "rerank": choice, "data": data})
+        if unreadable:
             write_skipped(folder.skipped, sorted(unreadable.items()))
             say(f"{len(unreadable):,} training photo(s) could not be read and were left out: see {folder.skipped}")
 
-    def _data_used(self) -> list[dict[str, Any]]:
+    def _data_used(self, unreadable: list[str]) -> list[dict[str, Any]]:
         """For the report: each set's name or folder, and how many of its photos and classes some stage trained on."""
         corpus = self.job.corpus
         trained = np.zeros(len(corpus.table), bool)
         for stage in self.job.recipe.stages.values():
             trained[corpus.stage_data(stage).rows] = True
+        trained &= positions(corpus.table["id"], pa.array(unreadable, pa.string())) < 0
         described = []
         for each in self._data:
             classes = corpus.classes[trained & corpus.selections.masks[each.name or UNNAMED]]

@@ -120,6 +120,7 @@ def test_a_run_begun_on_a_leaking_draw_is_refused_with_the_cause(tmp_path, monke
 
 def test_a_run_records_the_data_that_it_trained_on(tmp_path):
     write_photos(tmp_path / "shoes", class_names([4, 4, 1], "train/") + class_names([1], "test/"))
+    (tmp_path / "shoes/train/c000/broken.jpg").write_text("no image")
     recipe = tiny_recipe("stages.one.epochs=1", "stages.one.min_photos=2", "validation={photos: 0.0, classes: 0.0}")
     training = claimed(recipe, tmp_path / "shoes", tmp_path / "run")
     train_stages(training.job)

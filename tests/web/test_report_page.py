@@ -163,10 +163,10 @@ def test_the_headline_keeps_what_training_added_apart_from_reranking(show, tmp_p
 
     one, root = tmp_path / "one", tmp_path / "two/domains"
     run(one, search(one, final=PERFECT, untrained=BAD, before_rerank=FINAL), CHAIN)
-    assert steps(one) == ["+0.521 by training, from 0.000", "+0.479 by re-ranking, from 0.521"]
+    assert steps(one) == ["+0.521 training, from 0.000", "+0.479 re-ranking, from 0.521"]
     ranked = search(root / "ranked", final=PERFECT, untrained=BAD, before_rerank=FINAL)
     run(root.parent, {"ranked": ranked, "plain": search(root / "plain", untrained=BAD)}, CHAIN)
-    assert steps(root.parent) == ["+0.521 by training, from 0.000", "+0.240 by re-ranking, from 0.521"]
+    assert steps(root.parent) == ["+0.521 training, from 0.000", "+0.240 re-ranking, from 0.521"]
 
 
 @pytest.mark.parametrize("prefix", ["", "shop/"])
