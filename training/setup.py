@@ -103,7 +103,8 @@ class Training:
             self.folder.check(self.job.recipe, self.identity)
 
     def claim(self) -> None:
-        self.folder.claim(self.job.recipe, self.identity)
+        with explaining_redraw(self._data):
+            self.folder.claim(self.job.recipe, self.identity)
         if not self.folder.model.exists():
             self._drop_damaged_stages()
         if self.unfinished:

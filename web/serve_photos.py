@@ -1,5 +1,6 @@
 """Photos into the server and out of it. What goes out is encoded anew, so it carries nothing but pixels."""
 
+import ctypes
 import math
 import threading
 from collections import OrderedDict
@@ -19,6 +20,7 @@ from arcray.inference.loaded import Resized
 
 MAX_UPLOAD_PIXELS = 64_000_000
 
+_LARGE_PIXELS = 16_000_000
 _QUALITY = 85
 _CACHE_BYTES = 32 * 2**20
 _ENTRY_BYTES = 512  # beside its JPEG, for its key and its place in the cache
@@ -45,6 +47,7 @@ class Upload:
     @contextmanager
     def _checked(self) -> Iterator[tuple[int, int]]:
         """A small file can unfold to gigabytes, so its header is judged first."""
+        width = height = 0
         try:
             width, height = image_size(self.data)
             if width * height > MAX_UPLOAD_PIXELS:
@@ -53,6 +56,15 @@ class Upload:
             yield width, height
         except BadImage as error:
             raise UserError(f"Cannot use {self.name}: {error}.") from None
+        finally:
+            if width * height > _LARGE_PIXELS:
+                _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what a large photo took, hundreds of megabytes for each decoding thread."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def parse_box(text: str | None) -> Box | None:

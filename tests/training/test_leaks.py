@@ -113,9 +113,11 @@ def test_a_run_begun_on_a_leaking_draw_is_refused_with_the_cause(tmp_path, monke
     claimed(recipe, root, tmp_path / "new")
     for name in ("old", "new"):
         RunFolder(tmp_path / name).checkpoint("one", 1).mkdir()
-    Training(recipe, open_sets(root, 0), RunFolder(tmp_path / "new"), None).check_folder()
-    with pytest.raises(arcray.UserError, match=r"other training photos.*its drawn split leaked"):
-        Training(recipe, open_sets(root, 0), RunFolder(tmp_path / "old"), None).check_folder()
+    claimed(recipe, root, tmp_path / "new")
+    training = Training(recipe, open_sets(root, 0), RunFolder(tmp_path / "old"), None)
+    for step in (training.check_folder, training.claim):  # only a bucket is checked before it is claimed
+        with pytest.raises(arcray.UserError, match=r"other training photos.*its drawn split leaked"):
+            step()
 
 
 def test_a_run_records_the_data_that_it_trained_on(tmp_path):

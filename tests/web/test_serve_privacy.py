@@ -1,9 +1,13 @@
 """What a server keeps from its callers, and how much memory they can make it keep."""
 
+import io
 import tracemalloc
 
+import numpy as np
+import psutil
 import pytest
 import requests
+from PIL import Image
 
 import arcray
 from arcray.web import serve_photos
@@ -83,3 +87,14 @@ def test_kept_thumbnails_are_bounded_in_bytes():
     finally:
         tracemalloc.stop()
     assert asked > 500_000 and kept < 150_000
+
+
+def test_a_small_file_of_many_pixels_leaves_no_memory_behind(model, catalogue):
+    Image.new("1", (8000, 8000)).save(file := io.BytesIO(), "PNG")
+    np.empty(31 * 2**20, np.uint8)  # as after any gallery photo: from now on glibc keeps freed blocks up to this size
+    with serving(model, catalogue) as url:
+        search(url)
+        before = psutil.Process().memory_info().rss
+        for _ in range(2):
+            assert requests.post(f"{url}/api/search", files={"file": file.getvalue()}).ok
+        assert psutil.Process().memory_info().rss - before < 100e6
