@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -89,12 +90,12 @@ def test_kept_thumbnails_are_bounded_in_bytes():
     assert asked > 500_000 and kept < 150_000
 
 
-def test_a_small_file_of_many_pixels_leaves_no_memory_behind(model, catalogue):
+def test_a_small_file_of_many_pixels_leaves_no_memory_behind():
     Image.new("1", (8000, 8000)).save(file := io.BytesIO(), "PNG")
+    upload, process = serve_photos.Upload("large.png", file.getvalue()), psutil.Process()
     np.empty(31 * 2**20, np.uint8)  # as after any gallery photo: from now on glibc keeps freed blocks up to this size
-    with serving(model, catalogue) as url:
-        search(url)
-        before = psutil.Process().memory_info().rss
-        for _ in range(2):
-            assert requests.post(f"{url}/api/search", files={"file": file.getvalue()}).ok
-        assert psutil.Process().memory_info().rss - before < 100e6
+    before = process.memory_info().rss
+    with ThreadPoolExecutor(1) as decoder:
+        for _ in range(3):
+            decoder.submit(upload.resized, [224]).result()
+            assert process.memory_info().rss - before < 100e6
