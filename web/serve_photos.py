@@ -1,6 +1,9 @@
 """Photos into the server and out of it. What goes out is encoded anew, so it carries nothing but pixels."""
 
+import ctypes
 import math
+import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +20,10 @@ from arcray.inference.loaded import Resized
 
 MAX_UPLOAD_PIXELS = 64_000_000
 
+_LARGE_PIXELS = 16_000_000
 _QUALITY = 85
+_CACHE_BYTES = 32 * 2**20
+_ENTRY_BYTES = 512  # beside its JPEG, for its key and its place in the cache
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Upload:
     @contextmanager
     def _checked(self) -> Iterator[tuple[int, int]]:
         """A small file can unfold to gigabytes, so its header is judged first."""
+        width = height = 0
         try:
             width, height = image_size(self.data)
             if width * height > MAX_UPLOAD_PIXELS:
@@ -49,6 +56,15 @@ class Upload:
             yield width, height
         except BadImage as error:
             raise UserError(f"Cannot use {self.name}: {error}.") from None
+        finally:
+            if width * height > _LARGE_PIXELS:
+                _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what a large photo took, hundreds of megabytes for each decoding thread."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def parse_box(text: str | None) -> Box | None:
@@ -63,7 +79,32 @@ def parse_box(text: str | None) -> Box | None:
     raise UserError(f"The box '{text}' is not four numbers. Write left,top,right,bottom in pixels.")
 
 
-def thumbnail(path: str, side: int) -> bytes:
+class Thumbnails:
+    """Gallery photos as JPEGs. Those last asked for are kept, up to `most_bytes`. Any thread may call it."""
+
+    def __init__(self, most_bytes: int = _CACHE_BYTES) -> None:
+        self._kept: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._room = most_bytes
+        self._lock = threading.Lock()
+
+    def get(self, path: str, side: int) -> bytes:
+        key = path, side
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key]
+        jpeg = _thumbnail(path, side)
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = jpeg
+                self._room -= len(jpeg) + _ENTRY_BYTES
+            while self._room < 0:
+                _, oldest = self._kept.popitem(last=False)
+                self._room += len(oldest) + _ENTRY_BYTES
+        return jpeg
+
+
+def _thumbnail(path: str, side: int) -> bytes:
     """Of what a gallery's `path` refers to: a file or a member of a shard, perhaps cropped."""
     try:
         found = next(each_image([path], lambda data, box: _jpeg(decode(data, box, least=side), side)))
