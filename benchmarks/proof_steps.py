@@ -127,7 +127,7 @@ def killed_worker(sizes: Sizes, folder: Path) -> str:
     stage = Stage(size=32, batch_size=16, epochs=5, min_steps=sizes.steps_around_a_kill, lr=3e-4)
     runtime = Runtime(compile="always" if sizes.device == "gpu" else "never")
     job = _start_recipe("train", Recipe(model=_SMALL_VIT, stages={"only": stage}, runtime=runtime), folder, sizes)
-    while job.poll() is None and not list(folder.glob("run/checkpoints/only*/step-*/state.json")):
+    while job.poll() is None and not list(folder.glob("run/checkpoints/only.step-*")):
         time.sleep(0.05)
     if job.poll() is None and (worker := _training_worker(job.pid)):
         worker.kill()

@@ -1,5 +1,6 @@
 import numpy as np
 import pyarrow as pa
+import pytest
 import torch
 from PIL import ExifTags, Image
 
@@ -7,19 +8,19 @@ from arcray.datasets.blocks import ImageBlocks, pixels_key
 from arcray.datasets.demo import DEMO_PHOTOS
 from arcray.datasets.encoded import DECODED, EncodedBlocks
 from arcray.inference import device_jpeg
-from arcray.inference.device_jpeg import DecoderChoice, decode_block
+from arcray.inference.device_jpeg import DecoderChoice, DeviceDecoder
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZES = (48, 96)
 
 
-def mixed_files(folder):
+def mixed_files(folder, subsampling="4:2:0"):
     """Every orientation, then a progressive JPEG, a PNG, a cut file and a missing one."""
     photo = Image.open(next(DEMO_PHOTOS.glob("train/*/*.jpg"))).resize((200, 150))
     for orientation in range(1, 9):
         exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = orientation
-        photo.save(folder / f"{orientation}.jpg", exif=exif, subsampling=0)
+        photo.save(folder / f"{orientation}.jpg", exif=exif, subsampling=subsampling)
     photo.save(folder / "a.jpg", progressive=True)
     photo.save(folder / "b.png")
     (folder / "c.jpg").write_bytes((folder / "1.jpg").read_bytes()[:2000])
@@ -27,18 +28,30 @@ def mixed_files(folder):
     return ImageBlocks(pa.chunked_array([paths]), np.arange(len(paths)), SIZES)
 
 
-def assert_agrees_with_the_cpu_feed(images):
+def assert_agrees_with_the_cpu_feed(images, levels=1):
+    """Returns the decoder."""
     wanted, encoded = images.load(0), EncodedBlocks.of(images).load(0)
     assert encoded["orientation"].tolist() == [*range(1, 9), *[DECODED] * 4]
-    pixels, block = decode_block(encoded, SIZES, DEVICE)
+    decoder = DeviceDecoder(SIZES, DEVICE)
+    pixels, block = decoder(encoded)
     assert block["reason"].tolist() == wanted["reason"].tolist() == [""] * 10 + ["truncated", "missing"]
     for size in SIZES:
-        assert np.abs(pixels[size].cpu().numpy().astype(int) - wanted[pixels_key(size)]).mean((1, 2, 3)).max() < 1
+        assert np.abs(pixels[size].cpu().numpy().astype(int) - wanted[pixels_key(size)]).mean((1, 2, 3)).max() < levels
+    return decoder
 
 
-def test_decoding_on_the_device_agrees_with_the_cpu_feed(tmp_path, monkeypatch):
+# Cameras write 4:2:0, and decoders differ in how they widen its chroma.
+@pytest.mark.parametrize(("subsampling", "levels"), [("4:4:4", 1), ("4:2:2", 2), ("4:2:0", 2)])
+def test_decoding_on_the_device_agrees_with_the_cpu_feed(tmp_path, monkeypatch, subsampling, levels):
     monkeypatch.setattr(device_jpeg, "_PIXELS_AT_ONCE", 100_000)
-    assert_agrees_with_the_cpu_feed(mixed_files(tmp_path))
+    decoder = assert_agrees_with_the_cpu_feed(mixed_files(tmp_path, subsampling), levels)
+    assert decoder.failure is None and len(decoder.errors) == 1
+
+
+def test_a_device_that_decodes_wrongly_is_given_up(tmp_path, monkeypatch):
+    usual = device_jpeg.decode_jpeg
+    monkeypatch.setattr(device_jpeg, "decode_jpeg", lambda *arguments: [bgr.flip(0) for bgr in usual(*arguments)])
+    assert "levels from the CPU's" in assert_agrees_with_the_cpu_feed(mixed_files(tmp_path)).failure
 
 
 def test_a_batch_that_the_device_refuses_loses_no_image(tmp_path, monkeypatch):

@@ -13,11 +13,15 @@ from timm.models.swin_transformer import SwinTransformerBlock
 from timm.models.vision_transformer import Block
 from torch import nn
 
+from arcray.core.fast_paths import Mismatch
+from arcray.models.acceleration import twin
 from arcray.models.backbone import repeated_blocks
+from arcray.models.kernels import mbconv_training
 from arcray.models.kernels.mbconv_inference import fuse_for_inference
 from arcray.models.kernels.mbconv_training import fuse_for_training
 from arcray.models.kernels.transformer import fuse_transformer
 from arcray.models.kernels.window_attention import fuse_window_attention
+from arcray.training.comparison import Pair
 from tests.models.tiny import B0, CLIP, SWIN, VIT, make, pixels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -189,3 +193,15 @@ def test_a_block_with_a_users_own_layer_or_hook_is_left_alone():
     adapted.attn.qkv, wrapped.mlp.fc2 = Adapted(32, 96), nn.Sequential(wrapped.mlp.fc2)
     hooked.mlp.register_forward_hook(lambda layer, inputs, output: 2 * output)
     assert fuse_transformer(blocks) == {plain}
+
+
+def test_trainings_own_comparison_passes_the_kernels_and_notices_a_wrong_gradient(monkeypatch):
+    block, x = block_and_input(*BLOCKS[1])
+    fused = twin(block)
+    fuse_for_training(fused)
+    pair = Pair("the block", fused.forward, block, fused, ((x.requires_grad_(),), {}), None)
+    assert pair.check(tf32=False) < 0.5
+    usual = mbconv_training.depthwise_gradients
+    monkeypatch.setattr(mbconv_training, "depthwise_gradients", lambda *a: (usual(*a)[0], 0.9 * usual(*a)[1]))
+    with pytest.raises(Mismatch, match=r"the gradient of conv_dw\.weight"):
+        pair.check(tf32=False)

@@ -74,7 +74,7 @@ def test_precision_settings():
 def test_gpu_precision_follows_its_generation(major, train, embed, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     assert [autocast_dtype(torch.device("cuda"), make(), training=flag) for flag in (True, False)] == [train, embed]
-    assert autocast_dtype(torch.device("cuda"), make(VIT), training=False) == (train or embed)
+    assert autocast_dtype(torch.device("cuda"), make(VIT), training=False) == train
 
 
 def changed_by_a_step(network):

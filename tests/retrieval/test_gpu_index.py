@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from arcray.core.fast_paths import Mismatch
 from arcray.retrieval.rerank import Votes
 from arcray.retrieval.vectors import ArrayVectors, normalise
 from tests.retrieval.cases import best, dense_soft, tied_vectors
@@ -60,6 +61,15 @@ def large_groups_several_batches_and_negative_scores(rng):
     )
 
 
+def wrong_candidates_are_noticed(rng):
+    gallery, queries = (normalise(rng.normal(size=(count, 16)))[0] for count in (1500, 3))
+    index = index_of(gallery)
+    index._rough.neg_()
+    index._rounding.fill_(-9)  # or its own proof would widen the search until it is right
+    with pytest.raises(Mismatch, match="from those of fp32's best rows"):
+        index.search(queries, 5)
+
+
 def test_the_kernels_equal_brute_force():
     pytest.importorskip("triton")
     # Triton reads the variable when it is imported, so this takes a process of its own.
@@ -71,4 +81,5 @@ def test_the_kernels_equal_brute_force():
 if __name__ == "__main__":
     ties_offsets_and_soft_scores(np.random.default_rng(0))
     near_duplicates_that_half_precision_misorders(np.random.default_rng(0))
+    wrong_candidates_are_noticed(np.random.default_rng(0))
     large_groups_several_batches_and_negative_scores(np.random.default_rng(0))
