@@ -23,6 +23,7 @@ from benchmarks.proof_steps import STEPS, VERDICT_MARK
 _CORES_FOR_A_STEP, _BYTES_FOR_A_STEP = 2, 10 * 2**30
 _SETTINGS = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "ARCRAY_FAST_PATHS": "on", "RAY_ADDRESS": ""}
 _SHARING = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "OMP_NUM_THREADS": "2"}  # or each step would take every core
+_REHEARSAL = {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}  # on CPUs, compiling would take minutes
 _CPU_SLOWNESS = 3  # of the time limits, for a rehearsal
 
 
@@ -50,7 +51,7 @@ class Proof:
         command = [sys.executable, "-m", "benchmarks.proof_steps", name, "tiny" if self._tiny else "full"]
         settings = os.environ | _SETTINGS | ({} if step.timed else _SHARING)
         if self._tiny:
-            settings["CUDA_VISIBLE_DEVICES"] = ""
+            settings |= _REHEARSAL
         with log.open("w") as file:
             process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=settings, process_group=0)
             try:
