@@ -52,9 +52,10 @@ def add(
     embeddings: _Embeddings,
     replace: Annotated[bool, Option("--replace", help="Replace the ids whose vector or columns differ.")] = False,
     sync: Annotated[bool, Option("--sync", help="Replace them, and remove the ids that EMBEDDINGS lacks.")] = False,
+    allow_removal: o.AllowRemoval = False,
 ) -> None:
     """Add images, without a rebuild."""
-    done = arcray.index_add(index, embeddings, replace=replace, sync=sync)
+    done = arcray.index_add(index, embeddings, replace=replace, sync=sync, allow_removal=allow_removal)
     print(f"Added {done.added:,}, replaced {done.replaced:,} and removed {done.removed:,}.")
     _show(done)
 

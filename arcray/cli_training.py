@@ -26,13 +26,23 @@ def run(
     data: o.Data,
     out: o.OutFolder,
     overrides: o.Overrides = None,
+    allow_removal: o.AllowRemoval = False,
     workers: o.Workers = None,
     device: o.On = "auto",
     wait: o.Wait = DEFAULT_WAIT,
 ) -> None:
     """Train, embed, search, re-rank and score."""
     o.check_found(data)
-    done = arcray.run(recipe, data, out=out, overrides=overrides or (), workers=workers, device=device, wait=wait)
+    done = arcray.run(
+        recipe,
+        data,
+        out=out,
+        overrides=overrides or (),
+        allow_removal=allow_removal,
+        workers=workers,
+        device=device,
+        wait=wait,
+    )
     show_run(done.metrics)
 
 

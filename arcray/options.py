@@ -18,6 +18,7 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 Workers = Annotated[int | None, Option(help="By default one for each GPU, or for each node on CPUs.")]
 On = Annotated[Device, Option("--device", help="auto takes GPUs where there are some.")]
 Precision = Annotated[PrecisionName, Option(help="auto takes the fastest that agrees with fp32 on this device.")]
+AllowRemoval = Annotated[bool, Option("--allow-removal", help="Let an update remove over a tenth of the images.")]
 Wait = Annotated[float, Option(help="Seconds to wait for a cluster to provide the workers.")]
 Photos = Annotated[int, Option(help="The most training photos to fit on.")]
 Seed = Annotated[int, Option(help="Fixes the random choices.")]

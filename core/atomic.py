@@ -74,6 +74,7 @@ def atomic_folder(path: Location) -> Iterator[Path]:
             publish_folder(uploaded, path)
             _remove_abandoned(path)
         else:
+            _follow_umask(draft)
             publish_folder(draft, path)
 
 
@@ -86,10 +87,19 @@ def adding_to(draft: Location) -> Iterator[Path]:
         if isinstance(draft, Remote):
             copy_files(own, draft)
             return
+        _follow_umask(own)
         for name in list_files(own):
             _sync(own / name)
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (own / name).rename(draft / name)
+
+
+def _follow_umask(folder: Path) -> None:
+    """Give the files of a new folder the access that it got. safetensors writes 0600 whatever the umask is."""
+    mode = folder.stat().st_mode & 0o666
+    for name in list_files(folder):
+        with suppress(OSError):  # some mounts have no modes
+            (folder / name).chmod(mode)
 
 
 def publish_folder(draft: Location, path: Location) -> None:
@@ -119,10 +129,7 @@ def _copy_into_place(draft: Remote, path: Remote) -> None:
     new, old = list_files(draft), list_files(path).keys() - {UNFINISHED}
 
     def copy(name: str) -> None:
-        if new[name].st_size <= _LARGEST_COPY:
-            (path / name).copy_from(draft / name)
-        else:
-            copy_file(draft / name, path / name)
+        _copy_in_bucket(draft / name, path / name, new[name].st_size)
 
     (path / UNFINISHED).write_bytes(draft.name.encode())
     # Readers start from a folder's JSON record, so records go first and come last, the outermost last of all.
@@ -164,6 +171,26 @@ def copy_file(source: Location, target: Location) -> None:
         return
     with atomic_file(target) as draft, open_read(source) as reader, draft.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 2**25)
+
+
+def move_file(source: Location, target: Location) -> None:
+    """Move a finished file within one output folder. `target` appears whole before `source` goes."""
+    if isinstance(target, Remote):
+        assert isinstance(source, Remote)
+        _copy_in_bucket(source, target, source.stat().st_size)
+        source.unlink()
+        return
+    assert isinstance(source, Path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def _copy_in_bucket(source: Remote, target: Remote, size: int) -> None:
+    if size <= _LARGEST_COPY:
+        target.copy_from(source)
+    else:
+        copy_file(source, target)
 
 
 def copy_files(source: Location, target: Location) -> None:

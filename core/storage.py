@@ -1,6 +1,7 @@
 """Storage on a disk, s3:// or gs://: versioned records and folder locks, with the rest of the interface gathered."""
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from arcray.core.atomic import (
     copy_files,
     local_copy,
     local_log,
+    move_file,
     remove_leftovers,
     remove_tree,
     scratch_folder,
@@ -58,6 +60,7 @@ __all__ = [
     "local_copy",
     "local_log",
     "locate",
+    "move_file",
     "open_read",
     "output_folder",
     "read_many",
@@ -131,8 +134,13 @@ def output_folder(folder: Location, record_name: str, check: Callable[[], object
             yield
 
 
+def _is_our_record(file: Location) -> bool:
+    """Its name is not enough, since a user may have an `audit.json` or a `run.json` too."""
+    return file.is_file() and (file.suffix != ".json" or bool(re.search(rb'"format":\s*"arcray\.', file.read_bytes())))
+
+
 def _check_ours(folder: Location, record_name: str) -> None:
-    if not (folder / record_name).exists() and any(not p.name.startswith(".") for p in folder.iterdir()):
+    if not _is_our_record(folder / record_name) and any(not p.name.startswith(".") for p in folder.iterdir()):
         raise UserError(f"{folder} already holds other files. Choose a new or empty folder for --out.")
 
 

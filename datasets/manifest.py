@@ -1,9 +1,10 @@
 """The manifest: one Arrow table that lists a data set's photos, whatever layout they came in."""
 
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +27,8 @@ SUBSET_PREFIX = "subset:"
 _STAT_THREADS = 16
 _STAT_ROWS = 2048
 _PROBES = 50
-_MISSING = -1, -1
+_MISSING = -1, -1, -1
+_one_at_a_time = threading.Lock()
 _LISTED_FILES = 200_000
 _collected: ContextVar[dict[str, int] | None] = ContextVar("repeats", default=None)
 
@@ -147,7 +149,7 @@ def check_images(table: pa.Table, source: str) -> None:
             "Remove the repeated rows, or give each its own id."
         )
     paths = [table["path"][row].as_py() for row in range(0, len(table), max(1, len(table) // _PROBES))]
-    if all(_size_and_time(file_of(path)) == _MISSING for path in paths):
+    if all(_status(file_of(path)) == _MISSING for path in paths):
         raise UserError(
             f"{source}: none of the {len(paths)} images tried exists, such as {shown(paths[0])}. "
             "Move the photos there, or correct the list. Relative paths start at the table's folder."
@@ -160,17 +162,24 @@ class Survey:
     """Of the ids, paths and labels in order, and of each file's size and modification time."""
     photos: str
     """The same without paths and times, which copying changes."""
+    version: str
+    """`fingerprint` with each file's change time, which also tells a file that was replaced under its size and time.
+
+    It also changes with a file's owner or mode. So it decides what is computed again, and never what is refused.
+    """
     missing: list[str]
     """The paths where there is no file."""
     files: NDArray[np.int64] | None = None
-    """On request, the size and time of each image's file."""
+    """On request, the size and modification time of each image's file."""
+    changed: NDArray[np.int64] | None = None
+    """On request, its change time: 0 in a bucket, where nothing can set a file's time, and -1 if it is missing."""
 
 
 def survey_images(table: pa.Table, *, each_file: bool = False) -> Survey:
-    stats = np.empty((len(table), 2), np.int64) if each_file else None
+    stats = np.empty((len(table), 3), np.int64) if each_file else None
     listed = _listed_in_buckets(table["path"])
 
-    def look(start: int) -> tuple[str, str, list[str]]:
+    def look(start: int) -> tuple[str, str, str, list[str]]:
         ids, paths, labels = (table[name].slice(start, _STAT_ROWS).to_pylist() for name in IMAGE_COLUMNS)
         files, inside = paths, []
         if "\0" in "".join(paths):  # which part of a file it is belongs to the photo, and not to its place
@@ -178,22 +187,27 @@ def survey_images(table: pa.Table, *, each_file: bool = False) -> Survey:
             inside = [[path[len(file) :] for path, file in zip(paths, files, strict=True)]]
         if listed is not None:
             known = zip(files, listed[start : start + _STAT_ROWS].tolist(), strict=True)
-            found = [status if is_remote(file) else _size_and_time(file) for file, status in known]
+            found = [status if is_remote(file) else _status(file) for file, status in known]
         elif inside:
             distinct = list(set(files))
-            found = list(map(dict(zip(distinct, _sizes_and_times(distinct), strict=True)).__getitem__, files))
+            found = list(map(dict(zip(distinct, _statuses(distinct), strict=True)).__getitem__, files))
         else:
-            found = _sizes_and_times(files)
+            found = _statuses(files)
         if stats is not None:
             stats[start : start + _STAT_ROWS] = found
-        sizes, times = [size for size, _ in found], [time for _, time in found]
+        sizes, times, changed = zip(*found, strict=True)
         missing = [path for path, size in zip(paths, sizes, strict=True) if size < 0]
-        return fingerprint(ids, labels, sizes, *inside), fingerprint(paths, times), missing
+        return fingerprint(ids, labels, sizes, *inside), fingerprint(paths, times), fingerprint(changed), missing
 
     with ThreadPoolExecutor(_STAT_THREADS) as pool:  # more than cores, since a network file system makes them wait
         parts = list(pool.map(look, range(0, len(table), _STAT_ROWS)))
-    photos, missing = fingerprint([part[0] for part in parts]), [path for part in parts for path in part[2]]
-    return Survey(fingerprint(photos, [part[1] for part in parts]), photos, missing, stats)
+    photos = fingerprint([part[0] for part in parts])
+    places = fingerprint(photos, [part[1] for part in parts])
+    version = fingerprint(places, [part[2] for part in parts])
+    missing = [path for part in parts for path in part[3]]
+    if stats is None:
+        return Survey(places, photos, version, missing)
+    return Survey(places, photos, version, missing, stats[:, :2], stats[:, 2])
 
 
 def images_fingerprint(table: pa.Table) -> str:
@@ -201,7 +215,7 @@ def images_fingerprint(table: pa.Table) -> str:
 
 
 def _listed_in_buckets(paths: pa.ChunkedArray) -> NDArray[np.int64] | None:
-    """The size and time of each path's file, where that is in a bucket. None if none is."""
+    """The `_status` of each path's file, where that is in a bucket. None if none is."""
     remote = are_remote(paths)
     if not remote.any():
         return None
@@ -211,30 +225,36 @@ def _listed_in_buckets(paths: pa.ChunkedArray) -> NDArray[np.int64] | None:
     order = np.argsort(folders, kind="stable")
     # Some folders at a time, which bounds the memory, and each of them whole, so that it is listed once.
     cuts = np.unique([*np.searchsorted(folders[order], folders[order[::_LISTED_FILES]]), len(order)])
-    found = np.empty((len(distinct), 2), np.int64)
+    found = np.empty((len(distinct), 3), np.int64)
     for start, stop in pairwise(cuts.tolist()):
         stats = stat_many([locate(file) for file in distinct.take(order[start:stop]).to_pylist()])
-        found[order[start:stop]] = [stat or _MISSING for stat in stats]
-    listed = np.zeros((len(paths), 2), np.int64)
+        found[order[start:stop]] = [(*stat, 0) if stat else _MISSING for stat in stats]
+    listed = np.zeros((len(paths), 3), np.int64)
     listed[remote] = found[np.asarray(pc.index_in(files, distinct))]
     return listed
 
 
-def _sizes_and_times(files: Sequence[str]) -> list[tuple[int, int]]:
-    """Of local files. Arrow asks for them all without the GIL, which threads would fight over at each `os.stat`."""
+def _statuses(files: Sequence[str]) -> list[tuple[int, int, int]]:
+    """The `_status` of local files.
+
+    Arrow waits for the storage without the GIL, which threads would fight over at each `os.stat`. It gives no change
+    time, so one thread at a time then reads that from the system's cache.
+    """
     from pyarrow.fs import LocalFileSystem
 
-    try:
-        infos = LocalFileSystem().get_file_info(files)
-    except (OSError, ValueError):  # one that cannot be reached fails them all
-        return list(map(_size_and_time, files))
-    return [(info.size, info.mtime_ns) if info.is_file else _size_and_time(info.path) for info in infos]
+    with suppress(OSError, ValueError):  # one that cannot be reached fails them all
+        LocalFileSystem().get_file_info(files)
+    with _one_at_a_time:
+        return list(map(_status, files))
 
 
-def _size_and_time(file: str) -> tuple[int, int]:
+def _status(file: str) -> tuple[int, int, int]:
+    """A file's size, modification time and change time."""
     try:
-        # Building a Path would cost more than the call.
-        status = locate(file).stat() if is_remote(file) else os.stat(file)  # noqa: PTH116
+        if is_remote(file):
+            stored = locate(file).stat()
+            return stored.st_size, stored.st_mtime_ns, 0
+        status = os.stat(file)  # noqa: PTH116 (building a Path would cost more than the call)
     except (OSError, ValueError):
         return _MISSING
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

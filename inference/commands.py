@@ -12,7 +12,13 @@ from arcray.inference.export import export_onnx, export_pt2
 from arcray.inference.export_guie import export_guie
 from arcray.recipes.schema import Combine
 
-_EXPORTS = {"pt2": (".pt2", export_pt2), "onnx": (".onnx", export_onnx), "guie": (".zip", export_guie)}
+# Each format's suffix, its writer, and bytes that our own exports have near their end.
+_EXPORTS = {
+    "pt2": (".pt2", export_pt2, b"/extra/fingerprint"),
+    "onnx": (".onnx", export_onnx, b"\x0bfingerprint\x12\x18"),
+    "guie": (".zip", export_guie, b"/__torch__/arcray/"),
+}
+_END_BYTES = 2**22
 
 
 def ensemble(
@@ -32,9 +38,18 @@ def export(
     `format` is `pt2`, `onnx`, or `guie` for the 2022 competition's `submission.zip`. `size` and `scales` are `embed`'s.
     """
     check_choice("format", format, _EXPORTS)
-    (suffix, write), path = _EXPORTS[format], locate(out)
+    (suffix, write, mark), path = _EXPORTS[format], locate(out)
     if path.suffix.lower() != suffix or path.is_dir():
         raise UserError(f"--out {out} must name a {suffix} file, such as model{suffix}.")
+    if path.exists() and not _is_export(path, mark):
+        raise UserError(f"{path} exists and is not an export of arcray's, so it stays as it is. Choose another --out.")
     check_writable(path)
     write(open_model(model, size=size, scales=scales), path)
     return path
+
+
+def _is_export(file: Location, mark: bytes) -> bool:
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        stream.seek(max(0, size - _END_BYTES))
+        return not size or mark in stream.read()

@@ -4,7 +4,6 @@ import io
 import math
 import zipfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,21 +27,12 @@ def export_guie(embedder: Embedder, out_zip: Location) -> None:
             f"The model has {embedder.dim} dimensions and the competition allows {_MAX_DIM}. "
             f"Reduce it first, or train with model.dim={_MAX_DIM}."
         )
-    if out_zip.exists() and not _is_submission(out_zip):
-        raise UserError(f"{out_zip} exists and is not a submission, so it stays as it is. Choose another --out.")
     with recording("guie"):
         # TorchScript is deprecated, but it is the format. Shapes after the resize are constant, as tracing assumes.
         saved = _trace(AnySize(embedder))
         check_export(torch.jit.load(io.BytesIO(saved)), embedder)
     with atomic_file(out_zip) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr(_MEMBER, saved)
-
-
-def _is_submission(file: Location) -> bool:
-    """Any other zip is the user's own, such as their photos."""
-    with suppress(zipfile.BadZipFile), file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
-        return archive.namelist() == [_MEMBER]
-    return False
 
 
 class _OldOperators(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """`arcray data audit`: the training photos that are probably mislabelled, and the classes that are probably one."""
 
 import math
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +15,18 @@ from arcray.core.compute import DEFAULT_WAIT, Compute, Device
 from arcray.core.errors import UserError
 from arcray.core.fingerprint import fingerprint
 from arcray.core.progress import say
+from arcray.core.receipts import check_replaceable, receipted_file
 from arcray.core.sheets import write_table_sheet
-from arcray.core.storage import Location, PathLike, is_inside, locate, output_folder, read_record, write_record
+from arcray.core.storage import (
+    Location,
+    PathLike,
+    is_inside,
+    locate,
+    output_folder,
+    read_record,
+    scratch_folder,
+    write_record,
+)
 from arcray.core.tables import source_of
 from arcray.datasets.classes import encode_labels
 from arcray.datasets.cleaned import write_cleaned
@@ -45,6 +56,7 @@ from arcray.retrieval.embeddings import Embeddings
 from arcray.retrieval.search import Searcher
 
 _RECORD = "audit.json"
+_FILES = ("suspects.csv", "merges.csv", "manifest.csv", "manifest.parquet")
 _EMBEDDING_WEIGHT = 0.8
 
 
@@ -89,7 +101,8 @@ def audit(
     """Judge the training labels of `data` (`[NAME=]PATH`) by `model`, best a run that trained on it.
 
     The cleaned manifest leaves the suspects out. With `relabel`, those that clearly fit another class move there, and
-    with `merge`, the listed classes are joined. Another call with the same `out` embeds nothing again.
+    with `merge`, the listed classes are joined. Another call with the same `out` embeds only changed photos, and
+    replaces no file that has been edited.
     """
     compute, folder = Compute(workers, device, wait), locate(out)
     if not 0 < threshold < math.inf:
@@ -103,8 +116,11 @@ def audit(
     for note in source.notes:
         say(note)
     with output_folder(folder, _RECORD):
+        for name in _FILES:
+            check_replaceable(folder / name)
         write_record(folder / _RECORD, "run", {"job": "audit"})
-        (embedded,) = embed_sets(embedder, {folder / "embeddings": source.train}, compute, "Embedding").values()
+        sets = {folder / "embeddings": source.train}
+        (embedded,) = embed_sets(embedder, sets, compute, "Embedding", allow_removal=True).values()
         photos = source.train.take(positions(embedded.ids, source.train["id"].combine_chunks()))
         classes, names = encode_labels(photos["label"])
         looks = Looks(embedded.vectors, classes, _centres(head, names, source.name))
@@ -114,12 +130,16 @@ def audit(
 
         moved = suspects.clear & relabel
         lists = _suspect_list(suspects, moved, photos, names), _merge_list(merges, looks.sizes, names)
-        write_table_sheet(folder / "suspects.csv", lists[0])
-        write_table_sheet(folder / "merges.csv", lists[1])
         verdicts = names.take(pa.array(suspects.suggested, mask=~moved))
         joined = names.take(merged_classes(merges, looks.sizes)) if merge else names
-        manifest = write_cleaned(source, folder, (lists[0]["id"], verdicts), (names, joined))
-    return Audit(embedded.count, *lists, folder, manifest)
+        with scratch_folder() as drafts:
+            write_table_sheet(drafts / "suspects.csv", lists[0])
+            write_table_sheet(drafts / "merges.csv", lists[1])
+            manifest = write_cleaned(source, drafts, (lists[0]["id"], verdicts), (names, joined))
+            for name in _FILES:
+                with receipted_file(folder / name) as draft:
+                    shutil.copyfile(drafts / name, draft)
+    return Audit(embedded.count, *lists, folder, folder / manifest.name)
 
 
 def _open(model: PathLike) -> tuple[Embedder, Location | None]:

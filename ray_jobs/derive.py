@@ -12,11 +12,13 @@ from arcray.core.storage import Location, PathLike, local_copy, locate, output_f
 from arcray.datasets.corpus import training_photos
 from arcray.datasets.sources import open_sets
 from arcray.inference import alignment, reduction
-from arcray.inference.embedder import open_model
+from arcray.inference.embedder import Embedder, open_model
 from arcray.inference.ensemble import write_mapped
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.embed import embed_sets
 from arcray.recipes.loader import load_recipe
+from arcray.retrieval.arrays import positions
+from arcray.retrieval.embeddings import Embeddings
 from arcray.training.aligning import train_alignment, with_centres
 from arcray.training.run_folder import RunFolder
 
@@ -33,6 +35,10 @@ def _check_numbers(photos: int, seed: int) -> None:
 
 def sample_photos(table: pa.Table, photos: int, seed: int) -> pa.Table:
     return table.take(np.sort(np.random.default_rng(seed).permutation(len(table))[:photos]))
+
+
+def _embedded(embedder: Embedder, sample: pa.Table, folder: Location, compute: Compute) -> Embeddings:
+    return embed_sets(embedder, {folder: sample}, compute, "Embedding", allow_removal=True)[folder]
 
 
 def reduce(
@@ -63,8 +69,7 @@ def reduce(
     with output_folder(folder, _RECORD):
         write_record(folder / _RECORD, "run", {"method": method, "source": embedder.fingerprint})
         if sample is not None:
-            (fitted,) = embed_sets(embedder, {folder / "embeddings/source": sample}, compute, "Embedding").values()
-            mapping = reduction.pca(fitted.read(), dim)
+            mapping = reduction.pca(_embedded(embedder, sample, folder / "embeddings/source", compute).read(), dim)
         write_mapped(model, folder / "model", *mapping)
     return folder / "model"
 
@@ -95,14 +100,15 @@ def align(
     with output_folder(folder, _RECORD):
         write_record(folder / _RECORD, "run", {"method": method, "source": source.fingerprint})
         with logged_session(compute, RunFolder(folder).ray_log, [sample["path"]]):
-            (ours,) = embed_sets(source, {folder / "embeddings/source": sample}, compute, "Embedding").values()
+            ours = _embedded(source, sample, folder / "embeddings/source", compute)
             if method == "trained":
                 with local_copy(run.recipe) as recipe:
                     loss = load_recipe(recipe).loss
                 mapping = train_alignment(ours.read(), ours.require_labels(), run.head, loss, target.dim, seed)
             else:
-                (theirs,) = embed_sets(target, {folder / "embeddings/target": sample}, compute, "Embedding").values()
+                theirs = _embedded(target, sample, folder / "embeddings/target", compute)
+                rows = positions(ours.ids, theirs.ids)  # only one of them may have kept an unreadable photo's vector
                 fit = alignment.procrustes if method == "procrustes" else alignment.least_squares
-                mapping = fit(ours.read(), theirs.read())
+                mapping = fit(ours.read()[rows >= 0], theirs.read()[rows[rows >= 0]])
         write_mapped(model, folder / "model", *mapping, aligned_to=target.fingerprint)
     return folder / "model"

@@ -21,6 +21,7 @@ from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.cluster import check_machine, unstarted
 from arcray.ray_jobs.infer import infer, runs_here
 from arcray.retrieval.arrays import text
+from arcray.retrieval.earlier_parts import Stamps
 from arcray.retrieval.embeddings import SKIPPED_FILE, Embeddings
 from arcray.retrieval.embeddings_writer import EmbeddingsWriter
 
@@ -33,6 +34,7 @@ def embed(
     size: int | None = None,
     scales: Sequence[float] = (1.0,),
     precision: Precision = "auto",
+    allow_removal: bool = False,
     workers: int | None = None,
     device: Device = "auto",
     wait: float = DEFAULT_WAIT,
@@ -40,11 +42,15 @@ def embed(
     """Embed a folder or table of images into the folder `out`.
 
     An interrupted job continues where it stopped. If the images have changed, only new and changed ones are embedded.
+    One that cannot be read keeps its vector, and many are removed only with `allow_removal`.
     """
     compute, folder, table = Compute(workers, device, wait), locate(out), open_catalogue(images)
     embedder, source = open_model(model, size=size, scales=scales), source_of(images)
     origin = " ".join(filter(None, [str(source.path), source.part, source.options.get("sheet")]))
-    return embed_sets(embedder, {folder: table}, compute, "Embedding", precision, origin=origin)[folder]
+    sets = {folder: table}
+    return embed_sets(embedder, sets, compute, "Embedding", precision, origin=origin, allow_removal=allow_removal)[
+        folder
+    ]
 
 
 def embed_sets(
@@ -55,15 +61,18 @@ def embed_sets(
     precision: Precision = "auto",
     *,
     origin: str | None = None,
+    allow_removal: bool = False,
 ) -> dict[Location, Embeddings]:
     """Fill each folder from its table of id, path and label. Ray starts only if much is left to do.
 
     `origin` is where the user's own folder gets its images. In one that arcray chose, other embeddings are replaced.
+    No finished folder changes until all the sets are ready.
     """
     precision = resolve_precision(precision)
     with ExitStack() as stack:
         writers = [
-            stack.enter_context(_writer(embedder, folder, table, precision, origin)) for folder, table in sets.items()
+            stack.enter_context(_writer(embedder, folder, table, precision, origin, allow_removal))
+            for folder, table in sets.items()
         ]
         sources = [
             ImageBlocks(table["path"], writer.pending, embedder.sizes)
@@ -76,6 +85,8 @@ def embed_sets(
             ):
                 for done in results:
                     writers[done.source].add(done.rows, done.vectors, done.reasons)
+        for writer in writers:
+            writer.seal()
         finished = {writer.folder: writer.finish() for writer in writers}
     for folder, embeddings in finished.items():
         if len(embeddings.skipped):
@@ -91,19 +102,25 @@ def _cluster_for(sources: Sequence[ImageBlocks], compute: Compute, log: Location
 
 
 def _writer(
-    embedder: Embedder, folder: Location, table: pa.Table, precision: Precision, origin: str | None
+    embedder: Embedder,
+    folder: Location,
+    table: pa.Table,
+    precision: Precision,
+    origin: str | None,
+    allow_removal: bool = False,
 ) -> EmbeddingsWriter:
-    survey, stamps = survey_images(table, each_file=origin is not None), None
-    if survey.files is not None:
-        stamps = text(pc.binary_join_element_wise(table["path"], *map(text, survey.files.T), precision, "\n"))
+    survey = survey_images(table, each_file=True)
+    assert survey.files is not None and survey.changed is not None
+    stamps = text(pc.binary_join_element_wise(table["path"], *map(text, survey.files.T), precision, "\n"))
     return EmbeddingsWriter(
         folder,
         table if origin else table.select(IMAGE_COLUMNS),
         model=embedder.fingerprint,
         inputs=fingerprint(survey.fingerprint, precision),
         replace=origin is None,
-        stamps=stamps,
+        stamps=Stamps(stamps, survey.changed),
         origin=origin,
+        allow_removal=allow_removal,
         dim=embedder.dim,
         rerank=embedder.rerank,
         members=embedder.members,

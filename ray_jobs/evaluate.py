@@ -2,28 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from arcray.core.compute import Compute
 from arcray.core.fingerprint import fingerprint
-from arcray.core.storage import Location
-from arcray.datasets.manifest import Data, images_fingerprint
+from arcray.core.storage import Location, concurrently, move_file, remove_tree
+from arcray.datasets.manifest import Data, survey_images
 from arcray.inference.embedder import Embedder
 from arcray.ray_jobs.embed import embed_sets
 from arcray.ray_jobs.search import search_many
 from arcray.recipes.chain import parse_chain
 from arcray.recipes.schema import Recipe
-from arcray.retrieval.embeddings import SKIPPED_FILE, open_embeddings
-from arcray.retrieval.embeddings_writer import rows_to_retry
+from arcray.retrieval.part_files import UPDATE_FOLDER, inspect_part, part_files
 from arcray.retrieval.results import RUN_EMBEDDINGS, RUN_RESULTS, RUN_TRUTH
+from arcray.retrieval.retries import rows_to_retry
 from arcray.retrieval.scoring import score
 from arcray.retrieval.truth import Truth, write_truth
 from arcray.training.answers import results_needed, scoring_inputs, truth_of
 
 RESULTS, _BEFORE_RERANK, _UNTRAINED = (RUN_RESULTS[name] for name in ("final", "before_rerank", "untrained"))
 _SUBMISSION = "submission.csv"
+_RESULT_FILES = (RESULTS, _BEFORE_RERANK, _UNTRAINED, _SUBMISSION, RUN_TRUTH)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,20 +43,26 @@ class Domain:
 
     def fingerprint(self, *, with_labelled: bool) -> str:
         tables = dict(self.sets(untrained=False, with_labelled=with_labelled).values()).values()
-        return fingerprint(self.data.name, scoring_inputs(self.data), [images_fingerprint(table) for table in tables])
+        return fingerprint(
+            self.data.name, scoring_inputs(self.data), [survey_images(table).version for table in tables]
+        )
+
+    @property
+    def draft(self) -> Location:
+        """Where new results wait for `publish_results`, so that a failure leaves the old ones."""
+        return self.folder / UPDATE_FOLDER
 
     @property
     def has_results(self) -> bool:
         return (self.folder / RESULTS).exists() and (not self.data.is_gldv2 or (self.folder / _SUBMISSION).exists())
 
     def can_embed_more(self, *, with_labelled: bool) -> bool:
-        """Whether a photo that was skipped for a read error can be read now."""
+        """Whether a photo that had a read error can be read now."""
         for untrained in (False, True):
             for folder, images in dict(self.sets(untrained=untrained, with_labelled=with_labelled).values()).items():
-                if (folder / SKIPPED_FILE).exists():
-                    skipped = open_embeddings(folder).skipped.to_pydict()
-                    if len(rows_to_retry(images, list(zip(skipped["id"], skipped["reason"], strict=True)))):
-                        return True
+                parts = filter(None, concurrently(inspect_part, part_files(folder)))
+                if len(rows_to_retry(images, [entry for part in parts for entry in part.skipped + part.stale])):
+                    return True
         return False
 
     def sets(self, *, untrained: bool, with_labelled: bool) -> dict[str, tuple[Location, pa.Table]]:
@@ -87,17 +95,34 @@ def domains_of(recipe: Recipe, data: Sequence[Data], folder: Location) -> list[D
     ]
 
 
+def publish_results(domain: Domain) -> None:
+    """Replace a domain's result files with those of its draft."""
+    for name in _RESULT_FILES:
+        if (domain.draft / name).exists():
+            move_file(domain.draft / name, domain.folder / name)
+        else:
+            (domain.folder / name).unlink(missing_ok=True)
+    remove_tree(domain.draft)
+
+
 def evaluate(
-    recipe: Recipe, domains: Sequence[Domain], model: Embedder, untrained: Embedder | None, compute: Compute
+    recipe: Recipe,
+    domains: Sequence[Domain],
+    model: Embedder,
+    untrained: Embedder | None,
+    compute: Compute,
+    *,
+    allow_removal: bool = False,
 ) -> list[dict[str, Any]]:
-    """Write each domain's results, and return its scores; none where the data has no truth."""
+    """Write each domain's results in its draft, and return its scores; none where the data has no truth."""
     chain, precision = parse_chain(model.rerank).without("match"), recipe.runtime.precision
     sets = [domain.sets(untrained=False, with_labelled=chain.needs_train) for domain in domains]
-    embed_sets(model, dict(pair for each in sets for pair in each.values()), compute, "Embedding", precision)
+    embed = partial(embed_sets, compute=compute, precision=precision, allow_removal=allow_removal)
+    embed(model, dict(pair for each in sets for pair in each.values()), title="Embedding")
     before = {each: each.sets(untrained=True, with_labelled=False) for each in domains if each.truth and untrained}
     if untrained is not None and before:
         folders = dict(pair for each in before.values() for pair in each.values())
-        embed_sets(untrained, folders, compute, "Embedding before training", precision)
+        embed(untrained, folders, title="Embedding before training")
 
     def search(roles: dict[str, tuple[Location, pa.Table]], outs: dict[str, Location], k: int) -> None:
         train = roles["train"][0] if "train" in roles else None
@@ -105,8 +130,8 @@ def evaluate(
 
     scores: list[dict[str, Any]] = []
     for domain, roles in zip(domains, sets, strict=True):
-        folder, others = domain.folder, {}
-        for stale in (_BEFORE_RERANK, _UNTRAINED, _SUBMISSION):
+        folder, others = domain.draft, {}
+        for stale in _RESULT_FILES:
             (folder / stale).unlink(missing_ok=True)
         possible = chain if "train" in roles else chain.without_labels()
         outs = {str(possible) if possible.reorders else "none": folder / RESULTS}

@@ -43,7 +43,7 @@ def shared_caches(jobs: Sequence[Job]) -> Iterator[None]:
 
 
 def stage_features(job: Job, name: str, images: str, cluster: Cluster) -> StageFeatures:
-    """`images` is the corpus's fingerprint. Only the views that the cache lacks are computed."""
+    """`images` is the `version` of the corpus's survey. Only the views that the cache lacks are computed."""
     recipe, stage, holdout = job.recipe, job.recipe.stages[name], job.corpus.holdout
     extractor = feature_extractor(opening_network(recipe, name, job.folder))
     source = fingerprint(extractor.fingerprint, images, recipe.runtime.precision)

@@ -12,11 +12,12 @@ from arcray.core.progress import say
 from arcray.core.storage import Location, PathLike, is_inside, locate, output_folder, read_record, write_record
 from arcray.retrieval.arrays import Bools, Ints, examples, positions, text
 from arcray.retrieval.embeddings import Embeddings, Meta, check_comparable, open_embeddings, open_index, read_column
-from arcray.retrieval.index_files import DIGEST, INDEX_FILE, IndexVectors, read_index
+from arcray.retrieval.index_files import DIGEST, INDEX_FILE, IndexVectors, digests, read_index
 from arcray.retrieval.index_tuning import MIN_QUERIES, MIN_ROWS, held_bytes, train, tune, with_graphs
-from arcray.retrieval.index_writer import commit, digests, extended, reduced, rows_of, started, tidied
+from arcray.retrieval.index_writer import commit, extended, reduced, rows_of, started, tidied
 from arcray.retrieval.mapped import Subset
 from arcray.retrieval.narrowing import Where, matching
+from arcray.retrieval.removals import check_removal
 from arcray.retrieval.vectors import budget_bytes
 
 _MAX_K = 1000
@@ -99,11 +100,13 @@ def index(
         return replace(index_info(folder), added=built.count)
 
 
-def index_add(index: PathLike, embeddings: PathLike, *, replace: bool = False, sync: bool = False) -> IndexInfo:
+def index_add(
+    index: PathLike, embeddings: PathLike, *, replace: bool = False, sync: bool = False, allow_removal: bool = False
+) -> IndexInfo:
     """Add the images of `embeddings` that the index lacks.
 
     An id that it holds with another vector, label or column is an error, unless `replace`. `sync` replaces those, and
-    removes the ids that `embeddings` lacks.
+    removes the ids that `embeddings` does not list, though many only with `allow_removal`.
     """
     source = open_embeddings(embeddings)
 
@@ -119,12 +122,22 @@ def index_add(index: PathLike, embeddings: PathLike, *, replace: bool = False, s
         if sync and (rows < 0).all():
             raise UserError(f"{source.path} shares no id with {held.path}, so --sync would remove all that it holds.")
         unwanted = np.full(held.count, sync)
+        unwanted[rows[rows >= 0]] = False
+        unwanted &= positions(held.ids, text(source.skipped["id"])) < 0
+        if not allow_removal:
+            cause = f"Check that {source.path} is the whole gallery; without --sync its images are only added."
+            check_removal(held.path, held.ids.filter(unwanted), held.count, cause)
         unwanted[rows[rows >= 0]] = ~same[rows >= 0]
         meta = source.meta if sync or not held.meta.model else held.meta
         meta = Meta(meta.model or held.meta.model, source.meta.inputs if sync else None, meta.rerank, meta.members)
         return _Change(unwanted, meta, columns, source, np.flatnonzero(~same), len(clashes))
 
-    return _apply(index, plan)
+    done = _apply(index, plan)
+    if sync and done.removed:
+        say(f"Removed {done.removed:,} image(s) that {source.path} does not list.")
+    if sync and (unread := done.count - source.count):
+        say(f"{unread:,} image(s) that {source.path} could not read keep their vectors in the index.")
+    return done
 
 
 def index_remove(index: PathLike, ids: Sequence[str] = (), *, where: Where | None = None) -> IndexInfo:

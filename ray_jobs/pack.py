@@ -1,5 +1,6 @@
 """`arcray data pack`: many small files to a few large ones."""
 
+import tarfile
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -62,6 +63,8 @@ def pack(
 ) -> Packed:
     """Pack a data set, or any images, into tar shards in the folder `out`. An interrupted job continues.
 
+    The same call also writes again any shard that has gone or was cut short.
+
     Images whose shorter side is over `short_side` are shrunk to it, as JPEG. All others are stored as they are.
     """
     if short_side is not None and short_side not in _SIDES:
@@ -86,6 +89,11 @@ def pack(
             if source.truth:
                 copy_file(source.truth, folder / record["truth"])
             _write_index(manifest, shards, folder)
+        if damaged := _damaged_shards(folder, shards):
+            say(f"Packing {len(damaged):,} missing or truncated shard(s) again, such as {damaged[0].name}.tar.")
+            remove_tree(folder / PARTS)
+            _write_shards(ShardBlocks(manifest, damaged, folder, short_side), compute)
+            _write_index(read_parquet(folder / INDEX), damaged, folder)
         remove_tree(folder / PARTS)
         index = read_index(folder)
         reasons = faults(index["path"])
@@ -110,6 +118,16 @@ def _inputs(source: Data) -> str:
     return fingerprint(
         images_fingerprint(source.manifest), columns, source.truth.read_bytes() if source.truth else None
     )
+
+
+def _damaged_shards(folder: Location, shards: list[Shard]) -> list[Shard]:
+    """Those whose file is missing, or shorter than the index says that it is."""
+    spans = pc.extract_regex(read_parquet(folder / INDEX)["path"], r"\x00#bytes=(?P<start>\d+)\+(?P<length>\d+)")
+    starts, lengths = (pc.struct_field(spans, name).cast(pa.int64()) for name in ("start", "length"))
+    ends = pc.add(starts, lengths).fill_null(0).to_numpy()
+    sizes = {name: stat.st_size for name, stat in list_files(folder, recursive=False).items()}
+    found = [(shard, sizes.get(f"{shard.name}.tar", 0)) for shard in shards]
+    return [shard for shard, size in found if size <= ends[shard.rows].max() or size % tarfile.RECORDSIZE]
 
 
 def _write_shards(blocks: ShardBlocks, compute: Compute) -> None:
@@ -140,10 +158,12 @@ def _write_shards(blocks: ShardBlocks, compute: Compute) -> None:
 
 
 def _write_index(manifest: pa.Table, shards: list[Shard], folder: Location) -> None:
+    """Store `manifest`, with the paths that its rows have in `shards`."""
     parts = pa.concat_tables(concurrently(lambda shard: read_parquet(part_of(folder, shard)), shards))
-    if pc.all(pc.not_equal(parts["reason"], "")).as_py():
+    if len(parts) == len(manifest) and pc.all(pc.not_equal(parts["reason"], "")).as_py():
         example = f"{manifest['id'][parts['row'][0].as_py()]}: {parts['reason'][0]}"
         raise ArcrayError(f"None of the images can be read; for example {example}.")
-    paths = parts["path"].take(np.argsort(parts["row"]))
+    packed = parts["path"].take(pc.index_in(np.arange(len(manifest)), parts["row"].cast(pa.int64())))
+    paths = pc.coalesce(packed, manifest["path"])
     with atomic_file(folder / INDEX) as draft:
         pq.write_table(manifest.set_column(manifest.column_names.index("path"), "path", paths), draft)

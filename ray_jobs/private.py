@@ -5,8 +5,9 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants
@@ -14,6 +15,7 @@ from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.utils import get_num_cpus
 
 from arcray.core.compute import KEEP_HEAP_ENV
+from arcray.ray_jobs.session_folders import own_session
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Ray keeps the token of a process's first instance, so later ones use the same.
@@ -55,20 +57,21 @@ def private_ray(gpus: int) -> Iterator[None]:
     # Ray read these when it was imported, which may have been long before this call.
     flags = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
     real_home = str(Path.home())
-    with tempfile.TemporaryDirectory(prefix="arcray-home-") as home, environment(settings):
+    with tempfile.TemporaryDirectory(prefix="arcray-home-") as home, environment(settings), ExitStack() as cleanup:
         ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
         reset_auth_token_state()
         # Without this file in its home, every Ray head queries the clouds' metadata addresses.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
             with environment({"HOME": home}):
-                ray.init(
+                context: Any = ray.init(
                     address="local",
                     num_cpus=max(2, local_cpus()),  # one for the workers and one for Ray Data
                     num_gpus=gpus,
                     include_dashboard=False,
                     runtime_env={"env_vars": {"HOME": real_home} | KEEP_HEAP_ENV},
                 )
+            cleanup.enter_context(own_session(Path(context.address_info["session_dir"])))
             yield
         finally:
             ray.shutdown()

@@ -16,7 +16,7 @@ from arcray.datasets.sources import open_sets
 from arcray.inference.embedder import open_model, untrained
 from arcray.models.store import RECORD
 from arcray.ray_jobs.chores import logged_session
-from arcray.ray_jobs.evaluate import RESULTS, Domain, domains_of, evaluate
+from arcray.ray_jobs.evaluate import RESULTS, Domain, domains_of, evaluate, publish_results
 from arcray.ray_jobs.leaks import state_leaks
 from arcray.ray_jobs.train import complete, prepared
 from arcray.recipes.chain import needs_train
@@ -44,11 +44,15 @@ def run(
     *,
     out: PathLike,
     overrides: Sequence[str] = (),
+    allow_removal: bool = False,
     workers: int | None = None,
     device: Device = "auto",
     wait: float = DEFAULT_WAIT,
 ) -> RunResult:
-    """Train, embed, search, re-rank, score and report. The same call again does only what is left."""
+    """Train, embed, search, re-rank, score and report. The same call again does only what is left.
+
+    Earlier results stay until new ones are ready. Many photos that have gone leave them only with `allow_removal`.
+    """
     compute, resolved, folder = Compute(workers, device, wait), load_recipe(recipe, overrides), RunFolder(locate(out))
     sets = open_sets(data, resolved.seed, training=bool(resolved.stages))
     domains = domains_of(resolved, sets, folder.path)
@@ -69,31 +73,43 @@ def run(
         inputs = fingerprint(model, resolved.search.model_dump(), resolved.runtime.precision, images)
         stored = read_record(folder.metrics, "metrics") if folder.metrics.exists() else {}
         present = (folder.path / RESULTS).exists() and all(domain.has_results for domain in domains)
-        current = stored.get("inputs") == inputs and present
+        current = stored.get("inputs") == inputs and present and not folder.outdated_mark.exists()
         if not current or any(domain.can_embed_more(with_labelled=labelled) for domain in domains):
-            folder.metrics.unlink(missing_ok=True)
+            folder.outdated_mark.write_bytes(b"")
             start_ray()
-            stored = _measure(resolved, domains, folder, compute)
+            stored = _measure(resolved, domains, folder, compute, allow_removal)
             stored |= {"rerank": trained.rerank, "rerank_reason": trained.rerank_reason, "inputs": inputs}
-            write_record(folder.metrics, "metrics", stored)
+            _publish(domains, folder, stored)
         stored = state_leaks(stored, domains, sets, folder)
     say(f"Results: {folder.path / RESULTS}")
     refresh_report(folder.path)
     return RunResult(trained, folder.path / RESULTS, stored)
 
 
-def _measure(recipe: Recipe, domains: Sequence[Domain], folder: RunFolder, compute: Compute) -> dict[str, Any]:
+def _measure(
+    recipe: Recipe, domains: Sequence[Domain], folder: RunFolder, compute: Compute, allow_removal: bool
+) -> dict[str, Any]:
     model = open_model(folder.model, scales=recipe.search.scales)
     before = None
     if recipe.stages and recipe.search.score_untrained:
         with seeded(recipe.seed):
             before = untrained(recipe.model, list(recipe.stages.values())[-1 if recipe.model.cnn is None else 0].size)
-    scores = evaluate(recipe, domains, model, before, compute)
+    scores = evaluate(recipe, domains, model, before, compute, allow_removal=allow_removal)
     if len(domains) == 1:
         return scores[0]
-    join_results({str(each.data.name): each.folder / RESULTS for each in domains}, folder.path / RESULTS)
     named = {each.data.name: found for each, found in zip(domains, scores, strict=True) if found}
     return pool_scores(list(named.values())) | {"domains": named}
+
+
+def _publish(domains: Sequence[Domain], folder: RunFolder, metrics: dict[str, Any]) -> None:
+    """Swap in the finished results. `metrics.json` says that they belong together, so it is written last."""
+    folder.metrics.unlink(missing_ok=True)
+    for domain in domains:
+        publish_results(domain)
+    if len(domains) > 1:
+        join_results({str(each.data.name): each.folder / RESULTS for each in domains}, folder.path / RESULTS)
+    write_record(folder.metrics, "metrics", metrics)
+    folder.outdated_mark.unlink()
 
 
 def demo(

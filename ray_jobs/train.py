@@ -69,11 +69,11 @@ def complete(training: Training | EnsembleTraining, compute: Compute) -> TrainRe
 def _train_network(training: Training, cluster: Cluster) -> None:
     job, where = training.job, "GPU" if cluster.on_gpu else "CPU"
     say(f"Training {job.folder.path.name} on {cluster.place().count} {where} worker(s). {training.overview}")
-    train_stages(job, training.unfinished, training.survey.fingerprint, cluster)
+    train_stages(job, training.unfinished, training.survey.version, cluster)
 
 
 def train_stages(job: Job, stages: Sequence[str], images: str, cluster: Cluster) -> None:
-    """Those of `stages` that are unfinished, in order. `images` is the corpus's fingerprint."""
+    """Those of `stages` that are unfinished, in order. `images` is the `version` of their survey."""
     while stages := [name for name in stages if not job.folder.stage(name).exists()]:
         # One start of the workers serves all stages, up to the next whose features must be extracted first.
         cached = [name for name in stages if job.recipe.stages[name].cached_views]

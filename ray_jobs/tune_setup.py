@@ -83,7 +83,7 @@ class Tuning:
         data = [_some_classes(each, settings.classes, settings.seed) if settings.classes else each for each in data]
         self.space, self._workers, self._shapes = space, workers or 1, dict[str, list[StageShape]]()
         self.training = Training(recipe, data, RunFolder(out / "shared"), workers)
-        self.jobs = TrialJobs(space, self.training.job, self.training.survey.fingerprint, out)
+        self.jobs = TrialJobs(space, self.training.job, self.training.survey.version, out)
         self.notes = [*(note for each in data for note in each.notes), *self.training.notes, *space.notes]
         _check_metric(settings.metric, self.training.job.corpus)
         for probe in space.probes:

@@ -1,7 +1,10 @@
-"""The vectors that an embeddings folder already holds, for images whose files have not changed since."""
+"""The vectors that an embeddings folder already holds, and which of them still fit their images' files."""
 
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,56 +13,113 @@ import pyarrow.parquet as pq
 
 from arcray.core.errors import UserError
 from arcray.core.storage import Location, atomic_file, concurrently
-from arcray.retrieval.arrays import Floats, Ints, positions, text
+from arcray.retrieval.arrays import Bools, Floats, Ints, positions, text
 from arcray.retrieval.files import open_parquet
+from arcray.retrieval.part_files import STAMPS_PREFIX, Part
 
-SOURCE_KEY = b"arcray.source"
-"""A part's Parquet metadata names the job that wrote it."""
-STAMPS_PREFIX = "_files-"
-
-
-def stamps_name(inputs: str) -> str:
-    return f"{STAMPS_PREFIX}{inputs}.parquet"
+_UNKNOWN = -2
+"""The change time of a file that was embedded before those were recorded."""
 
 
-def write_stamps(folder: Location, inputs: str, ids: pa.Array, stamps: pa.Array) -> None:
+class Stamps(NamedTuple):
+    """For each image, what changes when its file does."""
+
+    text: pa.Array
+    """The path, size and modification time, and whatever else decides the vector."""
+    changed: Ints
+    """The file's change time, which no copy can bring along. 0 in a bucket, and -1 if there is no file."""
+
+    @property
+    def missing(self) -> Bools:
+        return np.equal(self.changed, -1)
+
+
+def stamps_name(key: str) -> str:
+    return f"{STAMPS_PREFIX}{key}.parquet"
+
+
+def write_stamps(file: Location, ids: pa.Array, stamps: Stamps) -> None:
     """Beside the parts, so that those keep the columns that users read."""
-    if not (folder / stamps_name(inputs)).exists():
-        with atomic_file(folder / stamps_name(inputs)) as draft:
-            pq.write_table(pa.table({"id": ids, "stamp": stamps}), draft, compression="zstd", use_dictionary=False)
+    table = pa.table({"id": ids, "stamp": stamps.text, "changed": stamps.changed})
+    with atomic_file(file) as draft:
+        pq.write_table(table, draft, compression="zstd", use_dictionary=False)
 
 
-def read_text(file: Location, column: str, source: str | None = None) -> pa.Array:
-    """Nothing, if the file is missing or damaged or is not from that job: its images are then embedded again."""
+def read_columns(file: Location, names: Sequence[str]) -> pa.Table:
+    """These columns as text, null where the file has none. No rows if the file is missing or damaged."""
+    table = pa.table({})
     try:
         with open_parquet(file) as parquet:
-            written_by = (parquet.schema_arrow.metadata or {}).get(SOURCE_KEY, b"").decode()
-            if column in parquet.schema_arrow.names and (not source or written_by in ("", source)):
-                return text(parquet.read([column])[column])
+            table = parquet.read([name for name in names if name in parquet.schema_arrow.names])
     except (OSError, pa.ArrowInvalid) as error:
         if getattr(error, "errno", None) not in (None, errno.ENOENT):  # Parquet's own errors have no number
             raise UserError(f"Cannot read {file}: {error}") from error
-    return text([])
+    absent = pa.nulls(len(table))
+    return pa.table({name: text(table[name] if name in table.column_names else absent) for name in names})
+
+
+def images_in(files: Sequence[Location]) -> list[pa.Table]:
+    """The `id` and `path` of each part's rows."""
+    return concurrently(lambda file: read_columns(file, ["id", "path"]), files)
 
 
 class EarlierParts:
-    """`parts` gives each one's file name, with the fingerprints of its job's inputs and of its whole job."""
+    """Matches `images` with the rows of `parts`, which come oldest first, each with the key of its job's stamps.
 
-    def __init__(self, folder: Location, parts: Mapping[str, Sequence[str]], stamps: pa.Array) -> None:
-        self._files = [folder / name for name in parts]
-        ids = concurrently(lambda name: read_text(folder / name, "id", parts[name][1]), parts)
-        owners = np.repeat(np.arange(len(ids)), list(map(len, ids)))
-        jobs, stored = [inputs for inputs, _ in parts.values()], pa.chunked_array(ids, pa.string())
-        self._rows = np.full(len(stamps), -1)
+    `inputs` is the key under which a job on the same files would have stored no change times.
+    """
+
+    def __init__(self, parts: Sequence[tuple[Part, str]], images: pa.Table, stamps: Stamps, inputs: str) -> None:
+        self._files = [part.file for part, _ in parts]
+        tables = images_in(self._files)
+        self._starts = np.cumsum([0, *map(len, tables)])
+        stored = pa.concat_tables(tables)
+        theirs = self._stored_stamps(parts, stored["id"], (inputs, text(images["id"]), stamps.text))
+
+        self._rows = np.full(len(images), -1)
         """For each image, its row in all the parts together, or -1."""
-        for inputs in set(jobs):
-            rows = np.flatnonzero(np.equal(jobs, inputs)[owners])
-            known, their_stamps = (read_text(folder / stamps_name(inputs), column) for column in ("id", "stamp"))
-            listed = their_stamps.take(pc.index_in(stored.take(rows), known))
-            found = positions(stamps, text(listed))
-            self._rows[found >= 0] = rows[found[found >= 0]]
-        self._starts = np.cumsum([0, *map(len, ids)])
-        self.usable = self._rows >= 0
+        same = self._match(stamps.text, theirs.text, np.arange(len(images)))
+        self._match(text(images["path"]), text(stored["path"]), np.flatnonzero(~same))
+        rows, changed = self._rows[same], stamps.changed[same]
+        written = np.repeat(concurrently(_written_ns, self._files), np.diff(self._starts))
+        recorded = theirs.changed[rows]
+        same[same] = np.where(recorded == _UNKNOWN, changed <= written[rows], changed == recorded)
+
+        self.held = self._rows >= 0
+        """The images that have a vector, perhaps of an earlier file at their path."""
+        away = self.held & stamps.missing
+        self.usable = same | away
+        """Those that need not or cannot be read again."""
+        # An absent file keeps its old stamp, so that its return costs nothing.
+        kept_text = theirs.text.take(pa.array(self._rows, mask=~away))
+        kept_changed = stamps.changed.copy()
+        kept_changed[away] = theirs.changed[self._rows[away]]
+        self.stamps = Stamps(pc.coalesce(kept_text, stamps.text), kept_changed)
+        """Of the files that the images' vectors come from."""
+
+    def _match(self, ours: pa.Array, theirs: pa.Array, images: Ints) -> Bools:
+        """Give each of `images` the newest stored row with its value, and say which of them have one."""
+        found = positions(ours.take(images), theirs[::-1]) if len(images) else images
+        self._rows[images[found >= 0]] = len(theirs) - 1 - found[found >= 0]
+        return found >= 0
+
+    def _stored_stamps(
+        self, parts: Sequence[tuple[Part, str]], ids: pa.ChunkedArray, unrecorded: tuple[str, pa.Array, pa.Array]
+    ) -> Stamps:
+        """The stamp of each stored row. Its text is null if the vector is not known to come from that file."""
+        files = [part.file.with_name(stamps_name(key)) for part, key in parts]
+        columns = []
+        for file, run in groupby(range(len(parts)), files.__getitem__):
+            numbers = list(run)
+            known = read_columns(file, ["id", "stamp", "changed"])
+            if not len(known) and file.name == stamps_name(unrecorded[0]):
+                known = pa.table([*unrecorded[1:], pa.nulls(len(unrecorded[1]), pa.string())], schema=known.schema)
+            own = text(ids[self._starts[numbers[0]] : self._starts[numbers[-1] + 1]])
+            rows = positions(own, text(known["id"]))
+            rows[positions(own, text([name for n in numbers for name, _ in parts[n][0].stale])) >= 0] = -1
+            columns.append(known.take(pa.array(rows, mask=rows < 0)))
+        found = pa.concat_tables(columns)
+        return Stamps(text(found["stamp"]), found["changed"].cast(pa.int64()).fill_null(_UNKNOWN).to_numpy())
 
     def take(self, images: Ints, dim: int) -> Floats:
         """Their stored vectors, bit for bit."""
@@ -75,3 +135,7 @@ class EarlierParts:
                     stored = column.combine_chunks().flatten().to_numpy().reshape(-1, dim)
                     vectors[some] = stored[rows[some] - edges[group]]
         return vectors
+
+
+def _written_ns(file: Location) -> int:
+    return file.stat().st_mtime_ns + (0 if isinstance(file, Path) else 10**9)  # a bucket gives whole seconds

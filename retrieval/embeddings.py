@@ -22,6 +22,8 @@ META_FILE = "_meta.json"
 SKIPPED_FILE = "_skipped.csv"
 SKIPPED_KEY = b"arcray.skipped"
 """A part's Parquet metadata holds [id, reason] for its skipped images, so that both appear in one atomic write."""
+ARRIVING, LEAVING = "arriving", "leaving"
+"""While an update is swapped in, the record lists under these keys the files that do not count."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,21 @@ def open_embeddings(path: PathLike) -> Embeddings:
     if (path / INDEX_FILE).exists():
         return open_index(path)
     record = _finished_record(path)
-    files = _parquet_files(path)
+    while True:  # until no update was swapped in meanwhile
+        try:
+            opened = _open_parts(path, record)
+        except UserError:
+            if (latest := _finished_record(path)) == record:
+                raise
+        else:
+            if (latest := _finished_record(path)) == record:
+                return opened
+        record = latest
+
+
+def _open_parts(path: Location, record: Mapping[str, Any]) -> Embeddings:
+    ignored = {*record.get(ARRIVING, ()), *record.get(LEAVING, ())}
+    files = tuple(file for file in _parquet_files(path) if file.name not in ignored)
     parts = concurrently(_read_part, files)
     ids = text(pa.chunked_array([part.ids for part in parts]))
     if record and record.get("count") != len(ids):

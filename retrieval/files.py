@@ -26,7 +26,7 @@ def open_parquet(path: Location) -> Iterator[pq.ParquetFile]:
     """Reads little beyond the columns that are asked for."""
     with (
         nullcontext(path) if isinstance(path, Path) else open_read(path) as source,
-        pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as parquet,
+        pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as parquet,
     ):
         yield parquet
 

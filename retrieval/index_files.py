@@ -5,22 +5,54 @@ A change writes new files and then replaces the record, so a reader sees the ind
 
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from arcray.core.errors import UserError
 from arcray.core.storage import Location, concurrently, open_read, read_record, stat_many
 from arcray.retrieval.arrays import Bools, Floats, Ints
+from arcray.retrieval.files import open_parquet
 from arcray.retrieval.vectors import BLOCK_VALUES
 
 INDEX_FILE = "_index.json"
 VECTORS, TABLE, CODES, GRAPH = ".f32", ".parquet", ".codes", ".graph"
-DIGEST = "_digest"
-"""A column of each segment's table, which tells a changed vector without reading the stored one."""
+DIGEST, CODE_DIGEST = "_digest", "_code_digest"
+"""Columns of each segment's table. They tell a damaged row, and a changed vector without reading the stored one."""
+
+
+def digests(blocks: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
+    """A number for each vector or code that changes if any bit of it does. It is stored, so the formula must stay."""
+    found = []
+    for block in blocks:
+        words = block if block.dtype == np.uint8 else np.ascontiguousarray(block, "<f4").view("<u4")
+        steps = np.arange(1, block.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        weights = (steps ^ steps >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9) | np.uint64(1)
+        found.append(np.einsum("nd,d->n", words, weights, dtype=np.uint64))
+    return np.concatenate(found)
+
+
+def stored_digests(file: Location) -> NDArray[np.uint64] | None:
+    """Of every row in a segment's file of vectors or codes. None for codes that were written without."""
+    table, column = file.with_suffix(TABLE), DIGEST if file.suffix == VECTORS else CODE_DIGEST
+    try:
+        with open_parquet(table) as parquet:
+            return parquet.read([column])[column].to_numpy() if column in parquet.schema_arrow.names else None
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(table, error) from error
+
+
+def check_rows(file: Location, rows: NDArray[Any], places: Ints, stored: NDArray[np.uint64] | None) -> None:
+    """Refuse `rows`, read from these `places` of `file`, if any is not what was written."""
+    if stored is not None and len(wrong := places[digests([rows]) != stored[places]]):
+        raise UserError(
+            f"{file} is damaged: row {wrong[0] + 1:,} is not what was written. Restore the file, or build the index "
+            f"again with `arcray index EMBEDDINGS --out {file.parent}`."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,12 +163,16 @@ class IndexVectors:
         size, height = np.dtype(dtype).itemsize * width, max(1, BLOCK_VALUES // width)
         for segment, places in self.spans(start, stop):
             path = self.folder / (segment.name + suffix)
+            stored = stored_digests(path)
             try:
                 with open_read(path) as file:
                     for some in np.split(places, range(height, len(places), height)):
                         file.seek(int(some[0]) * size)
                         block = np.frombuffer(file.read(int(some[-1] + 1 - some[0]) * size), dtype).reshape(-1, width)
-                        yield block if len(block) == len(some) == some[-1] + 1 - some[0] else block[some - some[0]]
+                        if not len(block) == len(some) == some[-1] + 1 - some[0]:
+                            block = block[some - some[0]]
+                        check_rows(path, block, some, stored)
+                        yield block
             except (OSError, ValueError, IndexError) as error:
                 raise damaged(path, error) from error
 

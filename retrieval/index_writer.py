@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,10 +15,11 @@ from numpy.typing import NDArray
 
 from arcray.core.progress import bar
 from arcray.core.storage import Location, atomic_file, concurrently, list_files, write_record
-from arcray.retrieval.arrays import Bools, Floats
+from arcray.retrieval.arrays import Bools
 from arcray.retrieval.embeddings import Embeddings, Meta, read_column
 from arcray.retrieval.hnsw import link, stored_rows
 from arcray.retrieval.index_files import (
+    CODE_DIGEST,
     CODES,
     DIGEST,
     GRAPH,
@@ -27,6 +29,7 @@ from arcray.retrieval.index_files import (
     Approximation,
     IndexVectors,
     Segment,
+    digests,
 )
 from arcray.retrieval.ivf import Quantiser
 from arcray.retrieval.vectors import VectorSource
@@ -35,16 +38,6 @@ _SEGMENT_BYTES = 2**29
 _WASTE = 1 / 4
 """A segment is rewritten when this share of its rows has been removed."""
 _OUR_FILE = re.compile(r"(segment|removed|quantiser)-[0-9a-f]{16}\.\w+")
-
-
-def digests(blocks: Iterable[Floats]) -> NDArray[np.uint64]:
-    """A number for each vector that changes if any bit of it does. It is stored, so the formula must stay."""
-    found = []
-    for block in blocks:
-        steps = np.arange(1, block.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        weights = (steps ^ steps >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9) | np.uint64(1)
-        found.append(np.einsum("nd,d->n", np.ascontiguousarray(block, "<f4").view("<u4"), weights, dtype=np.uint64))
-    return np.concatenate(found)
 
 
 def rows_of(embeddings: Embeddings, columns: Sequence[str]) -> pa.Table:
@@ -143,7 +136,8 @@ def _write_segments(index: IndexVectors, source: VectorSource, table: pa.Table) 
     quantiser, segments = Quantiser.of(index) if index.method == "ivf-pq" else None, []
     with bar("Indexing", source.count) as shown:
         for start in range(0, source.count, _segment_rows(index)):
-            rows, name, found = table.slice(start, _segment_rows(index)), f"segment-{secrets.token_hex(8)}", []
+            rows, name = table.slice(start, _segment_rows(index)), f"segment-{secrets.token_hex(8)}"
+            found: dict[str, list[NDArray[np.uint64]]] = defaultdict(list)
             with ExitStack() as stack:
                 suffixes = [VECTORS, TABLE, *([CODES] if quantiser else [])]
                 drafts = {
@@ -152,11 +146,15 @@ def _write_segments(index: IndexVectors, source: VectorSource, table: pa.Table) 
                 files = {suffix: stack.enter_context(draft.open("wb")) for suffix, draft in drafts.items()}
                 for block in source.blocks(start, start + len(rows)):
                     files[VECTORS].write(np.ascontiguousarray(block, "<f4").data)
+                    found[DIGEST].append(digests([block]))
                     if quantiser:
-                        files[CODES].write(quantiser.encode(block).data)
-                    found.append(digests([block]))
+                        codes = quantiser.encode(block)
+                        files[CODES].write(codes.data)
+                        found[CODE_DIGEST].append(digests([codes]))
                     shown.advance(len(block))
-                pq.write_table(rows.append_column(DIGEST, pa.array(np.concatenate(found))), files[TABLE])
+                for column, parts in found.items():
+                    rows = rows.append_column(column, pa.array(np.concatenate(parts)))
+                pq.write_table(rows, files[TABLE], write_page_checksum=True)
             segments.append(Segment(name, np.ones(len(rows), bool)))
     if index.method == "hnsw":
         write_graphs(index, segments)

@@ -8,22 +8,28 @@ from pathlib import Path
 import numpy as np
 
 from arcray.retrieval.arrays import Floats, Ints
-from arcray.retrieval.index_files import VECTORS, IndexVectors
+from arcray.retrieval.index_files import VECTORS, IndexVectors, check_rows, stored_digests
 from arcray.retrieval.vectors import BLOCK_VALUES, VectorSource
+
+_CHECKED_VALUES = 2**17  # few enough to stay in the processor's cache
 
 
 class MappedVectors:
     """Rows `start` to `stop` of a source, numbered from 0.
 
-    An index on a disk is mapped where it lies. Anything else is copied to a nameless file under TMPDIR.
+    An index on a disk is mapped where it lies, and each row is checked against its digest when it is first used.
+    Anything else is copied to a nameless file under TMPDIR.
     """
 
     def __init__(self, source: VectorSource, start: int = 0, stop: int | None = None) -> None:
         stop = source.count if stop is None else stop
         self.count, self.dim = stop - start, source.dim
+        self._unchecked = np.zeros(self.count, bool)
         if isinstance(source, IndexVectors) and isinstance(source.folder, Path):
             spans = [(source.folder / (each.name + VECTORS), places) for each, places in source.spans(start, stop)]
             maps, places = [np.memmap(file, "<f4", "r") for file, _ in spans], [places for _, places in spans]
+            self._digests = [(file, stored_digests(file)) for file, _ in spans]
+            self._unchecked[:] = True
         else:
             with tempfile.TemporaryFile() as file:
                 for block in source.blocks(start, stop):
@@ -36,10 +42,20 @@ class MappedVectors:
 
     def locate(self, rows: Ints) -> Iterator[tuple[Ints, Floats, Ints]]:
         """For each file: which of `rows` it holds, its matrix, and their places in that."""
+        self._check(np.unique(rows[self._unchecked[rows]]))
         owners = self._owners[rows]
         for number, matrix in enumerate(self._maps):
             if len(which := np.flatnonzero(owners == number)):
                 yield which, matrix, self._places[rows[which]]
+
+    def _check(self, rows: Ints) -> None:
+        height = max(1, _CHECKED_VALUES // self.dim)
+        for number in np.unique(self._owners[rows]).tolist():
+            file, stored = self._digests[number]
+            places = self._places[rows[self._owners[rows] == number]]
+            for some in np.split(places, range(height, len(places), height)):
+                check_rows(file, self._maps[number][some], some, stored)
+        self._unchecked[rows] = False
 
     def take(self, rows: Ints) -> Floats:
         taken = np.empty((len(rows), self.dim), np.float32)

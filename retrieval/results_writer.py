@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from arcray.core.errors import UserError
+from arcray.core.receipts import check_replaceable, receipted_file
 from arcray.core.storage import Location, PathLike, atomic_file, check_writable, locate
 from arcray.retrieval.arrays import Bools, examples
 from arcray.retrieval.embeddings import META_FILE, Embeddings
@@ -38,7 +39,9 @@ def check_output(out: PathLike, inputs: Sequence[Embeddings], words: Sequence[pa
         marked = any((path.parent / name).exists() for name in (META_FILE, INDEX_FILE))
         if marked or path.parent.resolve() in [each.path.resolve() for each in inputs]:
             raise UserError(f"--out {path} is in an embeddings folder, which holds nothing else. Choose another.")
-        if path.exists() and not _holds_results(path):
+        if _is_csv(path):
+            check_replaceable(path)
+        elif path.exists() and not _holds_results(path):
             raise UserError(f"{path} exists and is not a result file, so it stays as it is. Choose another --out.")
         for column in words if _is_csv(path) else ():
             _check_csv_words(column)
@@ -52,16 +55,17 @@ def _is_csv(path: Location) -> bool:
     return path.suffix.lower() == ".csv"
 
 
+def _result_file(path: Location) -> AbstractContextManager[Path]:
+    return receipted_file(path) if _is_csv(path) else atomic_file(path)
+
+
 def _holds_results(path: Location) -> bool:
-    with path.open("rb") as file:
-        first_line = file.readline(100)
-    if _is_csv(path) or not first_line:
-        return first_line.strip() in (b"", _SEARCH_HEADER.encode(), _RECOGNITION_HEADER.encode())
+    """By the mark in its metadata: a user's own table may have the same columns."""
     try:
         with open_parquet(path) as parquet:
-            return parquet.schema_arrow.names in (_RANKS.names, _PREDICTION_COLUMNS)
+            return (parquet.schema_arrow.metadata or {}).get(b"format") in (b"arcray.results", b"arcray.predictions")
     except pa.ArrowInvalid:
-        return False
+        return not path.stat().st_size
 
 
 def _check_csv_words(words: pa.Array) -> None:
@@ -109,7 +113,7 @@ def results_writer(
         queries, places = np.nonzero(real)
         parquet.write_table(pa.table([asked.take(queries), places + 1, found, ranking.scores[real]], schema=_RANKS))
 
-    with atomic_file(path) as draft:
+    with _result_file(path) as draft:
         if _is_csv(path):
             with _csv_rows(draft, _SEARCH_HEADER) as rows:
                 yield write_csv
@@ -122,7 +126,7 @@ def results_writer(
 def write_predictions(path: Location, predictions: Predictions) -> None:
     ids, labels = predictions.query_ids, predictions.labels
     confidence = pa.array(predictions.confidence, mask=np.asarray(labels.is_null()))
-    with atomic_file(path) as draft:
+    with _result_file(path) as draft:
         if _is_csv(path):
             cells = pc.binary_join_element_wise(labels, confidence.cast(pa.string()), " ")
             with _csv_rows(draft, _RECOGNITION_HEADER) as rows:

@@ -1,9 +1,12 @@
 """Features of a frozen backbone, computed once and shared by every run that would compute the same ones."""
 
+import re
 import shutil
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,14 +20,23 @@ from arcray.core.storage import (
     FORMAT_VERSIONS,
     Location,
     atomic_folder,
+    list_files,
     local_copy,
     read_record,
     remove_leftovers,
+    remove_tree,
     write_record,
 )
 from arcray.datasets.blocks import ImageBlocks, load_in_process
 from arcray.datasets.plan import image_seeds
 from arcray.recipes.schema import Augment
+
+_KEPT_BYTES = 20 * 2**30
+_IN_USE_SECONDS = 24 * 3600
+"""A view that was read this recently may still serve a running job."""
+_UNWANTED_SECONDS = 30 * 24 * 3600
+_USED = "used"
+_VIEW_FILE = re.compile(rf"([0-9a-f]{{24}})/(rows\.npy|features\.npy|features\.json|{_USED})")
 
 
 @dataclass(frozen=True)
@@ -34,12 +46,19 @@ class View:
     folder: Location
 
     def read(self) -> "ViewReader":
+        self.mark_used()
         return ViewReader(self.folder)
+
+    def mark_used(self) -> None:
+        """`make_room` goes by the time of a view's newest file."""
+        with suppress(OSError):  # a cache may be read-only
+            (self.folder / _USED).write_bytes(b"used")
 
     def is_current(self, blocks: ImageBlocks) -> bool:
         """Whether it exists, and the photos that it lacks still cannot be read; the cause may have passed."""
-        if not self.folder.exists():
+        if not (self.folder.exists() and (self.folder / "features.json").exists()):
             return False
+        self.mark_used()
         lacking = np.array([int(row) for row in _unreadable(self.folder)], np.int64)
         retried = load_in_process(ImageBlocks(blocks.paths, lacking, blocks.sizes))
         return all((block["reason"] != "").all() for block in retried)
@@ -107,18 +126,37 @@ class ViewWriter:
 
 
 def make_room(cache: Location, size: int) -> None:
-    """Remove what killed jobs left half written, and check that `size` more bytes fit."""
+    """Remove old views and what killed jobs left half written, and check that `size` more bytes fit."""
     if isinstance(cache, Path):
         cache.mkdir(parents=True, exist_ok=True)
         remove_leftovers(cache)
+        _evict(cache, size, shutil.disk_usage(cache).free)
         setting = "runtime.cache_dir"
     else:
+        _evict(cache, size, _KEPT_BYTES)
         cache, setting = Path(tempfile.gettempdir()), "TMPDIR"  # where they wait for their upload
     if size > (free := shutil.disk_usage(cache).free):
         raise ArcrayError(
             f"The features need {size / 1e9:,.1f} GB, but {cache} has {free / 1e9:,.1f} GB free. "
             f"Empty that folder, or set {setting}."
         )
+
+
+def _evict(cache: Location, size: int, free: int) -> None:
+    """Remove the least recently used views, until `size` more bytes fit both the cache's limit and what is `free`."""
+    sizes: Counter[str] = Counter()
+    used: dict[str, float] = {}
+    for name, stat in list_files(cache).items():
+        if match := _VIEW_FILE.fullmatch(name):
+            sizes[match[1]] += stat.st_size
+            used[match[1]] = max(used.get(match[1], 0), stat.st_mtime_ns / 1e9)
+    excess = max(sizes.total() + size - _KEPT_BYTES, size - free)
+    for view in sorted(used, key=used.__getitem__):
+        if time.time() - used[view] < (_IN_USE_SECONDS if excess > 0 else _UNWANTED_SECONDS):
+            return
+        with suppress(PermissionError):  # another user's
+            remove_tree(cache / view)
+            excess -= sizes[view]
 
 
 @contextmanager

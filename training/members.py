@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from arcray.core.errors import UserError
 from arcray.core.fingerprint import fingerprint
-from arcray.core.storage import Location, is_inside, read_record, remove_tree, write_record
+from arcray.core.storage import (
+    Location,
+    atomic_folder,
+    copy_files,
+    is_inside,
+    read_record,
+    scratch_folder,
+    write_record,
+)
 from arcray.datasets.manifest import Data
 from arcray.inference.catalogue import model_folder
 from arcray.inference.embedder import open_model
@@ -74,8 +82,9 @@ class EnsembleTraining:
             folder.model.exists() and folder.summary.exists() and read_record(folder.summary, "training") == made_of
         ):
             folder.summary.unlink(missing_ok=True)
-            remove_tree(folder.model)
-            write_ensemble(models, folder.model, weights=weights, combine=recipe.combine, rerank=rerank)
+            with scratch_folder() as scratch, atomic_folder(folder.model) as draft:
+                write_ensemble(models, scratch / "model", weights=weights, combine=recipe.combine, rerank=rerank)
+                copy_files(scratch / "model", draft)
             write_record(folder.summary, "training", made_of)
         stages = {f"{name}/{stage}": found for name, each in results.items() for stage, found in each.stages.items()}
         return TrainResult(folder.path, folder.model, rerank, reason, stages)

@@ -46,6 +46,11 @@ class RunFolder:
         return self.path / "metrics.json"
 
     @property
+    def outdated_mark(self) -> Location:
+        """Exists while the embeddings may be newer than the results."""
+        return self.path / ".outdated"
+
+    @property
     def skipped(self) -> Location:
         return self.path / "skipped.csv"
 

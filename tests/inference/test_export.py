@@ -84,13 +84,18 @@ def test_large_weights_go_beside_a_multi_scale_graph(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["pt2", "onnx"])
-def test_a_wrong_export_leaves_the_old_file(tmp_path, monkeypatch, format):
+def test_only_our_own_export_is_replaced_and_never_by_a_wrong_one(tmp_path, monkeypatch, format):
+    model, out = stored(tmp_path / "model", OWN, dim=3), tmp_path / f"model.{format}"
+    out.write_text("mine")
+    with pytest.raises(arcray.UserError, match="not an export"):
+        arcray.export(model, format=format, out=out)
+    assert out.read_text() == "mine"
+    out.unlink()
+    old = arcray.export(model, format=format, out=out).read_bytes()
     monkeypatch.setattr("arcray.inference.export.AnySize.forward", lambda _, images: images.float().mean((2, 3)) * 0)
-    out = tmp_path / f"model.{format}"
-    out.write_text("old")
     with pytest.raises(arcray.ArcrayError, match="differs from its model"):
-        arcray.export(stored(tmp_path / "model", OWN, dim=3), format=format, out=out)
-    assert out.read_text() == "old"
+        arcray.export(model, format=format, out=out)
+    assert out.read_bytes() == old
 
 
 def test_the_file_must_suit_the_format(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import arcray
 from arcray.core.errors import ArcrayError, UserError
 from arcray.inference.embedder import from_network, open_model
 from arcray.inference.ensemble import write_ensemble, write_mapped
@@ -63,17 +64,17 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_only_a_submission_is_replaced(tmp_path):
-    embedder, out = from_network(make(CLIP)), tmp_path / "photos.zip"
-    with zipfile.ZipFile(out, "w") as archive:
-        archive.writestr("photo.jpg", "mine")
-    with pytest.raises(UserError, match="not a submission"):
-        export_guie(embedder, out)
-    assert zipfile.Path(out, "photo.jpg").read_text() == "mine"
-    with zipfile.ZipFile(out, "w") as archive:
-        archive.writestr("saved_model.pt", "old")
-    export_guie(embedder, out)
-    assert zipfile.Path(out, "saved_model.pt").read_bytes() != b"old"
+def test_only_our_own_submission_is_replaced(tmp_path):
+    model, out = stored(tmp_path / "model"), tmp_path / "mine.zip"
+    for member in ("photo.jpg", "saved_model.pt"):
+        with zipfile.ZipFile(out, "w") as archive:
+            archive.writestr(member, "mine")
+        with pytest.raises(UserError, match="not an export"):
+            arcray.export(model, format="guie", out=out)
+        assert zipfile.Path(out, member).read_text() == "mine"
+    out.unlink()
+    for _ in range(2):
+        arcray.export(model, format="guie", out=out)
 
 
 def test_a_network_that_cannot_be_traced_is_explained(tmp_path, monkeypatch):

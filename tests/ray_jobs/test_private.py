@@ -21,8 +21,10 @@ with session(Compute(device="cpu"), None):
         if each.status == "LISTEN" and each.pid in [os.getpid(), *(process.pid for process in family)]
     }
     assert hosts and all(host.is_loopback for host in hosts), hosts
+    folder = pathlib.Path(ray._private.worker.global_worker.node.get_session_dir_path())
     (gcs,) = [process for process in family if process.is_running() and process.name() == "gcs_server"]
     assert pathlib.Path(gcs.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+assert not folder.exists()
 assert not {"RAY_AUTH_TOKEN", "GLOO_SOCKET_IFNAME"} & set(os.environ) and os.environ["HOME"] == before["HOME"]
 """
 

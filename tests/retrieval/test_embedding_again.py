@@ -24,10 +24,10 @@ def vector_of(path):
     return np.random.default_rng(zlib.crc32(Path(path).read_bytes())).normal(size=4)
 
 
-def embed(images, out, *, model=MODEL, stop_after=None, fail=None):
+def embed(images, out, *, model=MODEL, stop_after=None, fail=None, allow_removal=False):
     """The ids that the model had to see."""
     table = open_catalogue(images)
-    with _writer(model, out, table, "auto", str(images)) as writer:
+    with _writer(model, out, table, "auto", str(images), allow_removal) as writer:
         rows = writer.pending[:stop_after]
         vectors = np.array([vector_of(path) for path in table["path"].take(rows).to_pylist()], np.float32)
         writer.add(rows, vectors.reshape(-1, 4), [fail] * len(rows))
@@ -59,7 +59,7 @@ def test_only_new_and_changed_files_are_embedded(tmp_path, place):
     assert list_files(out).keys() == files.keys()
     for path in sorted(images.iterdir())[3:]:
         path.unlink()
-    assert embed(images, out) == []
+    assert embed(images, out, allow_removal=True) == []
     if out == tmp_path / "out":
         assert pq.read_table(out)["id"].to_pylist() == ["00.jpg", "01.jpg", "02.jpg"]
 

@@ -60,7 +60,9 @@ def test_a_finished_folder_is_left_alone_unless_its_fingerprints_change(tmp_path
     assert {file: file.stat().st_ino for file in tmp_path.glob("[!.]*")} == before
     with writer(tmp_path, **change, replace=True) as changed:
         assert len(changed.pending) == 10
-    assert [file.name for file in tmp_path.glob("[!.]*")] == ["_meta.json"]
+        assert {file: file.stat().st_ino for file in tmp_path.glob("[!.]*")} == before
+        changed.add(changed.pending, -VECTORS, [None] * 10)
+        np.testing.assert_allclose(changed.finish().read(), -unit(VECTORS), atol=1e-6)
     assert "replacing" in capsys.readouterr().err
 
 
