@@ -42,18 +42,22 @@ class MappedVectors:
 
     def locate(self, rows: Ints) -> Iterator[tuple[Ints, Floats, Ints]]:
         """For each file: which of `rows` it holds, its matrix, and their places in that."""
-        self._check(np.unique(rows[self._unchecked[rows]]))
+        self._check(rows[self._unchecked[rows]])
         owners = self._owners[rows]
         for number, matrix in enumerate(self._maps):
             if len(which := np.flatnonzero(owners == number)):
                 yield which, matrix, self._places[rows[which]]
 
     def _check(self, rows: Ints) -> None:
-        height = max(1, _CHECKED_VALUES // self.dim)
-        for number in np.unique(self._owners[rows]).tolist():
-            file, stored = self._digests[number]
-            places = self._places[rows[self._owners[rows] == number]]
-            for some in np.split(places, range(height, len(places), height)):
+        if not len(rows):
+            return
+        rows = np.sort(rows)
+        rows = rows[np.diff(rows, prepend=-1) > 0]  # several times quicker than np.unique, which hashes
+        height, owners = max(1, _CHECKED_VALUES // self.dim), self._owners[rows]
+        for number, (file, stored) in enumerate(self._digests):
+            places = self._places[rows[owners == number]]
+            for start in range(0, len(places), height):
+                some = places[start : start + height]
                 check_rows(file, self._maps[number][some], some, stored)
         self._unchecked[rows] = False
 
