@@ -14,6 +14,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
+from arcray.datasets.deep_pixels import TIFF_STARTS, DeepTiff, in_8_bits
 from arcray.datasets.reading import read_all
 from arcray.datasets.references import BadImage as BadImage
 from arcray.datasets.references import Box, parse
@@ -24,9 +25,11 @@ T = TypeVar("T")
 
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow refuses a file itself
 MAX_JPEG_PIXELS = 400_000_000  # a JPEG is reduced as it is decoded, and phones take 200 megapixels
+MAX_SIDE = 65_535  # a JPEG's own limit; the cost of a resize follows the longer side, however few the pixels
 
 _LARGEST_KEPT_BYTES = 31 * 2**20
 _JPEG_START = b"\xff\xd8\xff"
+_POINTERS = {b"version https://git-lfs": "Git LFS", b"/annex/objects/": "git-annex"}
 _EARLY_END, _FILLER = re.compile("premature end of data segment|marker 0xd9 instead of RST"), 128
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # Naming the formats keeps out those that Pillow hands to other programs, such as EPS.
@@ -163,6 +166,8 @@ def _open(data: bytes) -> Image.Image:
         image, limit = _open_other(data), MAX_PIXELS
     if image.width * image.height > limit:
         raise BadImage(f"over the limit of {limit:,} pixels")
+    if max(image.size) > MAX_SIDE:
+        raise BadImage(f"over the limit of {MAX_SIDE:,} pixels a side")
     return image
 
 
@@ -170,6 +175,10 @@ def _open_other(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
+        if data.startswith(TIFF_STARTS):
+            return DeepTiff(io.BytesIO(data))
+        if store := next((name for start, name in _POINTERS.items() if data.startswith(start)), None):
+            raise BadImage(f"a {store} pointer, whose image has not been fetched") from None
         if data[4:8] != b"ftyp" or data[8:12] not in _HEIF_BRANDS:
             raise BadImage("not an image") from None
     from pi_heif import HeifImageFile  # loads two large libraries
@@ -187,7 +196,10 @@ def _decode(data: bytes, box: Box | None, least: int, fast: bool) -> _Stored:
         left, top, right, bottom = _stored_box(box, width, height, orientation) if box else (0, 0, width, height)
         # libjpeg-turbo scales by any number of eighths, but has vector code only for the powers of two.
         factor = next((factor for factor in (8, 4, 2) if min(right - left, bottom - top) >= least * factor), 1)
-        pixels = _decode_jpeg(data, image, factor, fast) if image.format == "JPEG" else _to_rgb(image, factor)
+        if image.format == "JPEG":
+            pixels = _decode_jpeg(data, image, factor, fast)
+        else:
+            pixels = _to_rgb(in_8_bits(image, data), factor)
     if not box:
         return _Stored(pixels, (width / factor, height / factor), orientation)
     left, top, right, bottom = ((edge + factor // 2) // factor for edge in (left, top, right, bottom))
@@ -216,15 +228,6 @@ def _decode_jpeg(data: bytes, image: Image.Image, factor: int, fast: bool) -> Pi
 
 
 def _to_rgb(image: Image.Image, factor: int) -> Pixels:
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
-            white = 4095
-        grey = np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
     if image.has_transparency_data and (image.mode != "RGBA" or np.asarray(image.getchannel("A")).min() < 255):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")

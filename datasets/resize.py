@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Pixels = NDArray[np.uint8]
 
 _BAND = 8  # output rows to a product; more would multiply mostly by zeros
+# A filter takes under 48 bytes for each pixel of its longer side, so these two bound the cache at 48 MiB.
+_CACHED_FILTERS = 256
+_CACHED_SIDE = 4096
 
 
 def resize(pixels: Pixels, size: tuple[int, int], extent: tuple[float, float] | None = None) -> Pixels:
@@ -26,14 +29,14 @@ def resize(pixels: Pixels, size: tuple[int, int], extent: tuple[float, float] | 
 def _resize_and_turn(pixels: Pixels, extent: float, count: int) -> Pixels:
     """Resizes to `count` rows, and swaps the axes. Only a band at a time is in floats, so it stays in the cache."""
     rows = pixels.reshape(len(pixels), -1)
-    starts, weights = _bands(len(rows), extent, count)
+    bands = _cached_bands if max(len(rows), count) <= _CACHED_SIDE else _bands
+    starts, weights = bands(len(rows), extent, count)
     out = np.empty((len(starts), _BAND, rows.shape[1]), np.uint8)
     for start, matrix, band in zip(starts, weights, out, strict=True):
         cv2.convertScaleAbs(matrix @ rows[start : start + matrix.shape[1]].astype(np.float32), band)
     return cast(Pixels, cv2.transpose(out.reshape(-1, *pixels.shape[1:])[:count]))
 
 
-@lru_cache(maxsize=256)
 def _bands(length: int, extent: float, count: int) -> tuple[list[int], NDArray[np.float32]]:
     """For each band of output rows: the first input row that it draws on, and the triangle filter's weights."""
     ratio = extent / count
@@ -46,3 +49,6 @@ def _bands(length: int, extent: float, count: int) -> tuple[list[int], NDArray[n
     offsets = (centres - starts[:, None]).astype(np.float32)
     weights = np.maximum(0, np.float32(reach) - np.abs(np.arange(span, dtype=np.float32) - offsets[:, :, None]))
     return starts.astype(int).tolist(), weights / weights.sum(axis=2, keepdims=True)
+
+
+_cached_bands = lru_cache(_CACHED_FILTERS)(_bands)

@@ -77,7 +77,7 @@ class RowGroups:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self._trimmed:
                 self._trimmed = True
-                _trim(path.parent)
+                trim_cache(path.parent, _KEPT_BYTES)
             with filelock.FileLock(path.with_name(f".{path.name[:2]}.lock")):
                 if not path.exists():
                     with atomic_file(path) as draft, draft.open("wb") as out:
@@ -132,16 +132,17 @@ def _damage() -> Iterator[None]:
         raise BadImage(f"damaged shard: {' '.join(str(error).split())}") from error
 
 
-def _trim(folder: Path) -> None:
+def trim_cache(folder: Path, kept_bytes: int, least_bytes: int = _LEAST_BYTES) -> None:
+    """Drop the files that were used longest ago, until the idle ones fit in `kept_bytes`."""
     files = []
     for path in folder.glob("[!.]*"):
         with suppress(FileNotFoundError):
             status = path.stat()
-            files.append((status.st_mtime, max(status.st_size, _LEAST_BYTES), path))
+            files.append((status.st_mtime, max(status.st_size, least_bytes), path))
     total = sum(size for _, size, _ in files)
     most = (total + shutil.disk_usage(folder).free) / 2
     for used, size, path in sorted(files):
-        if total <= most and (total <= _KEPT_BYTES or used > time.time() - _IDLE_SECONDS):
+        if total <= most and (total <= kept_bytes or used > time.time() - _IDLE_SECONDS):
             return
         path.unlink(missing_ok=True)
         total -= size
