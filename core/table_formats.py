@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ import pyarrow.parquet as pq
 
 from arcray.core.errors import UserError, suggest
 from arcray.core.storage import Location, local_copy
+from arcray.core.table_header import Header, Request, find_header, is_image_name
+from arcray.core.table_spaced import spaced_batches, spaced_cells
 
 MAX_ROW_BYTES = 32 << 20
 MAX_PARQUET_ROWS = 500_000_000
@@ -32,27 +35,20 @@ _HEADER_ROWS = 20
 _HEADER_BYTES = 1 << 20
 _BATCH_ROWS = 65_536
 
-
-@dataclass(frozen=True)
-class Request:
-    known: Callable[[str], bool]
-    """Whether a cell is a header that the caller looks for."""
-    sheet: str | None
-    row_bytes: int
-    """The longest row of delimited text. Arrow reads 32 times this far ahead."""
+Batches = Callable[[Sequence[int]], Iterator[Sequence[pa.Array]]]
 
 
 @dataclass(frozen=True)
 class Opened:
     headers: Sequence[str]
-    batches: Callable[[Sequence[int]], Iterator[Sequence[pa.Array]]]
+    batches: Batches
     """The columns at these positions."""
+    first_row: Sequence[str] | None = None
+    """Given if the file has no header, so that `headers` only numbers the columns."""
 
 
-def _header_row(rows: Sequence[Sequence[str]], request: Request) -> int:
-    """The first row with the most known headers or, failing that, with several cells. What lies above is a title."""
-    filled = [min(sum(bool(cell.strip()) for cell in row), 2) for row in rows]
-    return max(range(len(rows)), key=lambda n: (sum(map(request.known, rows[n])), filled[n]))
+def _opened(header: Header, rows: Sequence[Sequence[str]], batches: Batches) -> Opened:
+    return Opened(header.names, batches, rows[header.row] if header.absent else None)
 
 
 def _empty(path: Location) -> UserError:
@@ -69,8 +65,11 @@ def open_delimited(path: Location, request: Request) -> Opened:
         raise _empty(path)
     delimiters = [max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", line).count) for line in lines]
     rows = [next(csv.reader([line], delimiter=each), []) for line, each in zip(lines, delimiters, strict=True)]
-    at = _header_row(rows, request)
-    names = [str(number) for number in range(len(rows[at]))]
+    if spaced := _open_spaced(path, request, lines, rows):
+        return spaced
+    header = find_header(rows, request, path)
+    delimiter = delimiters[header.row]
+    names = [str(number) for number in range(len(header.names))]
 
     def batches(columns: Sequence[int]) -> Iterator[Sequence[pa.Array]]:
         uneven: list[str] = []
@@ -78,7 +77,7 @@ def open_delimited(path: Location, request: Request) -> Opened:
         def on_uneven(row: Any) -> str:
             if not row.text.strip(_PADDING):
                 return "skip"
-            uneven.append(f"the row {row.text[:200]!r} has {row.actual_columns} cells, but the header has {len(names)}")
+            uneven.append(f"the row {row.text[:200]!r} has {row.actual_columns} cells, but the table has {len(names)}")
             return "error"
 
         wanted, last = [names[column] for column in columns], ""
@@ -88,11 +87,9 @@ def open_delimited(path: Location, request: Request) -> Opened:
                 for batch in pacsv.open_csv(
                     local,
                     pacsv.ReadOptions(
-                        use_threads=False, block_size=request.row_bytes, skip_rows=at + 1, column_names=names
+                        use_threads=False, block_size=request.row_bytes, skip_rows=header.data_start, column_names=names
                     ),
-                    pacsv.ParseOptions(
-                        delimiter=delimiters[at], newlines_in_values=True, invalid_row_handler=on_uneven
-                    ),
+                    pacsv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_uneven),
                     pacsv.ConvertOptions(column_types=dict.fromkeys(read, pa.string()), include_columns=read),
                 ):
                     last = batch[names[-1]][-1].as_py() if len(batch) else last
@@ -100,17 +97,37 @@ def open_delimited(path: Location, request: Request) -> Opened:
                 _check_closed(last, local, path)
         except pa.ArrowInvalid as error:
             if uneven:
-                advice = f"Put quotes around a cell that holds {delimiters[at]!r}, or fill or remove the row."
+                advice = f"Put quotes around a cell that holds {delimiter!r}, or fill or remove the row."
                 raise UserError(f"{path}: {uneven[0]}. {advice}") from error
             if "straddl" in str(error):
                 limit = f"{request.row_bytes >> 20} MiB"
                 raise UserError(f"{path} has a row of over {limit}. Close its quote, or use Parquet.") from error
             if "UTF8" in str(error):
                 raise UnicodeError from error
-            if at + 1 < len(lines) or len(lines) == _HEADER_ROWS:  # Arrow refuses a file that is only its header
+            # Arrow refuses a file that is only its header.
+            if header.data_start < len(lines) or len(lines) == _HEADER_ROWS:
                 raise
 
-    return Opened(rows[at], batches)
+    return _opened(header, rows, batches)
+
+
+def _open_spaced(path: Location, request: Request, lines: list[str], rows: list[list[str]]) -> Opened | None:
+    """The file as a list with spaces between its columns, if it is one. `rows` are `lines`, split at any delimiter."""
+    filled = [n for n, line in enumerate(lines) if line.strip(_PADDING)]
+    if len(rows[filled[-1]]) > 1 or len(lines[filled[-1]].split()) < 2:
+        return None
+    spaced = [spaced_cells(line, request) if len(row) == 1 else None for line, row in zip(lines, rows, strict=True)]
+    cells = [words or row for words, row in zip(spaced, rows, strict=True)]
+    header = find_header(cells, request, path)
+    data = [row for row in cells[header.data_start :] if row]
+    # Over a plain list of images, a header or title of several words is one cell.
+    if not spaced[header.row] or any(
+        len(line.split()) == 1 for line in lines[header.data_start :][:1] if is_image_name(line)
+    ):
+        return None
+    image_first = any(len(row) > 1 and is_image_name(row[0]) for row in data)
+    batches = partial(spaced_batches, path, header, image_first=image_first, row_bytes=request.row_bytes)
+    return _opened(header, cells, batches)
 
 
 def _check_closed(last_cell: str, local: Path, path: Location) -> None:
@@ -128,7 +145,8 @@ def open_parquet(path: Location, request: Request) -> Opened:
     if not parts:
         raise _empty(path)
     with parts[0].open("rb") as file:
-        headers = [field.name for field in pq.read_schema(file) if _has_text_form(field.type)]
+        fields = pq.read_schema(file)
+    headers = [field.name for field in fields if _has_text_form(field.type, request.known(field.name))]
 
     def batches(columns: Sequence[int]) -> Iterator[Sequence[pa.Array]]:
         wanted = [headers[column] for column in columns]
@@ -147,9 +165,10 @@ def parquet_file(file: Any, path: Location) -> pq.ParquetFile:
     return opened
 
 
-def _has_text_form(kind: pa.DataType) -> bool:
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return not pa.types.is_floating(kind.value_type) and _has_text_form(kind.value_type)
+def _has_text_form(kind: pa.DataType, wanted: bool) -> bool:
+    """A list of floats is a vector, and has none, unless it is in a column that is `wanted`, such as a box."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or (wanted and pa.types.is_fixed_size_list(kind)):
+        return (wanted or not pa.types.is_floating(kind.value_type)) and _has_text_form(kind.value_type, False)
     return not (pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
@@ -241,12 +260,13 @@ def open_workbook(path: Location, request: Request) -> Opened:
     name, *others = [name for name, count in known.items() if count >= min(max(known.values()), 2)]
     if others:
         raise UserError(f"{path} has tables on the sheets {[name, *others]}. Choose one: '{path}#sheet={name}'.")
-    at = _header_row(tops[name], request)
+    header = find_header(tops[name], request, path)
+    rows = sheets[name][header.data_start :]
 
     def batches(columns: Sequence[int]) -> Iterator[Sequence[pa.Array]]:
-        yield [pa.array([_cell_text(row[n], path) for row in sheets[name][at + 1 :]], pa.string()) for n in columns]
+        yield [pa.array([_cell_text(row[n], path) for row in rows], pa.string()) for n in columns]
 
-    return Opened(tops[name][at], batches)
+    return _opened(header, tops[name], batches)
 
 
 def _cells(sheet: Any) -> list[list[Any]]:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from arcray.core import table_formats as formats
 from arcray.core.errors import UserError, suggest
 from arcray.core.storage import Location, PathLike, locate
+from arcray.core.table_header import Request, is_image_name, is_numbered
 
 MAX_TEXT_BYTES = 16 << 30
 
@@ -99,7 +100,13 @@ class TableFile:
         named = {role: value for role, value in source.options.items() if role in headers}
         known = {header_key(name) for names in headers.values() for name in names}
         known |= {header_key(name) for value in named.values() for name in (value, *value.split("+"))}
-        request = formats.Request(lambda cell: header_key(cell) in known - {""}, source.options.get("sheet"), row_bytes)
+        request = Request(
+            lambda cell: header_key(cell) in known - {""},
+            source.options.get("sheet"),
+            row_bytes,
+            numbered=any(map(is_numbered, named.values())),
+            one_column=len(headers) == 1,
+        )
         opener = _OPENERS.get(self.path.suffix.lower(), formats.open_delimited)
         with reading(self.path):
             if opener is not formats.open_parquet and self.path.stat().st_size > MAX_TEXT_BYTES:
@@ -110,8 +117,21 @@ class TableFile:
         """Lower case with underscores: `Landmark ID` is `landmark_id`."""
         if not self.names:
             raise UserError(f"{self.path} has no named columns. Its first row must be a header.")
-        self.roles = self._assign(named)
+        self.has_header = self._file.first_row is None
+        self.roles = self._assign(named if any(named.values()) else self._by_place() | named)
         """Each role's column, or the columns that are joined to make it."""
+
+    def _by_place(self) -> dict[str, str]:
+        """The roles in a list without a header that can mean only one thing: ids, or images and perhaps labels."""
+        if self._file.first_row is None:
+            return {}
+        cells = self._file.first_row
+        images = [place for place, cell in enumerate(cells) if is_image_name(cell)]
+        if len(self._headers) == len(cells) == 1:
+            return dict(zip(self._headers, self.names, strict=True))
+        if {"path", "label"} <= set(self._headers) and images == [0] and not "".join(cells[2:]).strip():
+            return dict(zip(("path", "label"), self.names, strict=False))
+        return {}
 
     def _assign(self, named: Mapping[str, str]) -> dict[str, list[str]]:
         by_key = {header_key(name): name for name in reversed(self.names)}
@@ -136,15 +156,24 @@ class TableFile:
 
     def require(self, *roles: str) -> None:
         for role in roles:
+            if role not in self.roles and not self.has_header:
+                raise UserError(
+                    f"{self.path} has no {role} column, only: {self.listed}. Add a header, or say which is which by "
+                    f"their places, as in '{self.path}#{role}=column_1'."
+                )
             if role not in self.roles:
                 raise UserError(
                     f"{self.path} has no {role} column, only: {self.listed}. Name it one of: "
-                    f"{', '.join(self._headers[role])}; or say which it is: '{self.path}#{role}=HEADER'."
+                    f"{', '.join(self._headers[role])}; or say which it is: '{self.path}#{role}=HEADER'. If its first "
+                    f"row is no header, name the column by its place: '{self.path}#{role}=column_1'."
                 )
 
     @property
     def listed(self) -> str:
-        return f"{', '.join(self.names):.500}"
+        if self._file.first_row is None:
+            return f"{', '.join(self.names):.500}"
+        examples = (f"{name} ({cell[:40]!r})" for name, cell in zip(self.names, self._file.first_row, strict=True))
+        return f"{', '.join(examples):.500}, with no header"
 
     def read(self, *roles: str) -> pa.Table:
         """These roles, or all that the table has. Other columns are never held in memory."""

@@ -19,6 +19,7 @@ _LEAST_SPREAD = 1 / 16
 _OUTLIERS = 0.001  # at each end, such as hot pixels
 _SAMPLE_SIDE = 512
 _NO_DATA = 1e30  # beyond this, a float marks a gap in a map or a depth image
+_PLANAR = "a TIFF of deep samples in separate planes, which must be saved interleaved"
 _PNG_DEPTH = 24  # the header's byte that gives the bits of a sample
 
 
@@ -39,7 +40,7 @@ class DeepTiff(ImageFile.ImageFile):
         if channels not in (1, 3, 4):
             raise BadImage(f"a TIFF of {channels} channels, which is neither grey nor RGB")
         if channels > 1 and _is_planar(tags):
-            raise BadImage("a TIFF of deep samples in separate planes, which must be saved interleaved")
+            raise BadImage(_PLANAR)
         bits = tags.get(Tag.BitsPerSample, (1,))[0]
         if bits < 32 and tags.get(Tag.SampleFormat, (1,))[0] == 3:
             raise BadImage(f"a TIFF of {bits}-bit floats, which must be saved with 32")
@@ -71,6 +72,8 @@ def in_8_bits(image: Image.Image, data: bytes) -> Image.Image:
         return Image.fromarray(grey)
     # Of 16-bit colour Pillow keeps the high byte, which is next to nothing of a 12-bit sensor's values.
     if bits == 16 and image.mode in ("RGB", "RGBA"):
+        if _is_planar(tags) and tags.get(Tag.Compression, 1) == 1:  # Pillow garbles these too
+            raise BadImage(_PLANAR)
         high_bytes = np.asarray(image)[..., :3]
         if not high_bytes.any() or _shown_range(high_bytes, 255) != (0, 255):
             return Image.fromarray(_scaled(high_bytes, 255)) if _is_planar(tags) else _decoded(data)
@@ -101,7 +104,7 @@ def _scaled(values: NDArray[Any], integer_white: int) -> NDArray[np.uint8]:
 
 def _between(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
     shares = (np.clip(values.astype(np.float32), black, white) - black) / (white - black)
-    return np.rint(np.nan_to_num(shares) * 255).astype(np.uint8)
+    return np.asarray(np.rint(np.nan_to_num(shares) * 255), np.uint8)
 
 
 def _shown_range(values: NDArray[Any], integer_white: int) -> tuple[float, float]:

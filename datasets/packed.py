@@ -1,8 +1,6 @@
 """Images inside tar and Parquet files, listed where they lie."""
 
-import os
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,13 +9,18 @@ import pyarrow.compute as pc
 
 from arcray.core.errors import UserError
 from arcray.core.progress import bar, say
-from arcray.core.storage import Location, Remote, concurrently
-from arcray.datasets.folders import IMAGE_SUFFIXES, is_hidden
+from arcray.core.storage import Location, concurrently
+from arcray.core.table_header import IMAGE_SUFFIXES
+from arcray.datasets.labels import folder_labels
 from arcray.datasets.manifest import IMAGE_COLUMNS, check_images, image_table, repeats
 from arcray.datasets.pack_index import is_pack, read_index
 from arcray.datasets.parquet_images import holds_images, list_parquet
-from arcray.datasets.splits import SPLIT_NAMES
-from arcray.datasets.tars import list_tar
+from arcray.datasets.remarks import Remarks
+from arcray.datasets.shard_splits import shard_splits
+from arcray.datasets.tars import list_tar, trim_listings
+from arcray.datasets.walking import walk
+
+SHARD_OPTIONS = ("label", "folders", "split")
 
 # Compressed archives count too, so that they are refused with the reason.
 _SHARDS = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -33,16 +36,20 @@ def is_packed(location: Location) -> bool:
     return any(not _is_parquet(shard) for shard in shards) or any(map(holds_images, shards))
 
 
-def packed_table(location: Location, field: str | None = None) -> pa.Table:
+def packed_table(
+    location: Location, options: Mapping[str, str] | None = None, remarks: Remarks | None = None
+) -> pa.Table:
     """The id, path and label of each image, and a `split` column (as the shards spell it) if they have splits.
 
-    `field` names the Parquet column, or the field of the samples' `.json`, that holds the labels.
+    The option `label` names the Parquet column, or the field of the samples' `.json`, that holds the labels.
     """
+    options = options or {}
+    field = options.get("label")
     if location.is_dir() and is_pack(location):
         table = read_index(location).select([*IMAGE_COLUMNS, "split"])
         table = _with_unique_ids(table, table["split"])
     else:
-        table = _list(location, field)
+        table = _list(location, options, remarks or Remarks())
         if field and table["label"].null_count == len(table):
             raise UserError(
                 f"{location} has no '{field}' to be the label. Name a column of its Parquet files, or a field of its "
@@ -59,7 +66,7 @@ def packed_table(location: Location, field: str | None = None) -> pa.Table:
 
 def gldv2_members(folder: Location) -> pa.Table:
     """The GLDv2 id and the path of each image in the `images_NNN.tar` files of a split's folder."""
-    found = pa.concat_tables(_tables(sorted(folder.glob("images_*.tar"))))
+    found = pa.concat_tables(_tables(sorted(folder.glob("images_*.tar")), {}, Remarks()))
     return image_table(pc.replace_substring_regex(found["id"], r"^.*/|\.[^./]*$", ""), found["path"])
 
 
@@ -78,7 +85,7 @@ def _shards(location: Location) -> dict[str, Location]:
     if not location.is_dir():
         return {location.name: location} if location.name.lower().endswith(_SHARDS) else {}
     names = []
-    for name in _files(location, "", _DEPTH):
+    for name in walk(location, depth=_DEPTH):
         if name.lower().endswith(IMAGE_SUFFIXES):
             return {}
         if name.lower().endswith(_SHARDS):
@@ -86,47 +93,31 @@ def _shards(location: Location) -> dict[str, Location]:
     return {name: location / name for name in sorted(names)}
 
 
-def _files(folder: Location, prefix: str, depth: int) -> Iterator[str]:
-    inner = []
-    for name, is_folder in _entries(folder):
-        if is_hidden(name):
-            continue
-        if is_folder:
-            inner.append(name)
-        else:
-            yield prefix + name
-    for name in inner if depth else ():
-        yield from _files(folder / name, f"{prefix}{name}/", depth - 1)
-
-
-def _entries(folder: Location) -> Iterator[tuple[str, bool]]:
-    if isinstance(folder, Remote):
-        yield from ((info.base_name, not info.is_file) for info in folder.listing())
-        return
-    try:
-        with os.scandir(folder) as scan:
-            yield from ((entry.name, entry.is_dir()) for entry in scan)
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-def _list(location: Location, field: str | None) -> pa.Table:
+def _list(location: Location, options: Mapping[str, str], remarks: Remarks) -> pa.Table:
+    if options.get("split"):
+        raise UserError(f"{location}: #split= takes no value for shards. It makes their names give no split.")
     shards, parts, owners = _shards(location), [], []
-    for name, part in zip(shards, _tables(list(shards.values()), field), strict=True):
+    splits = [None] * len(shards) if "split" in options else shard_splits(list(shards), str(location), remarks)
+    for name, split, part in zip(shards, splits, _tables(list(shards.values()), options, remarks), strict=True):
         numbered = pc.binary_join_element_wise(name, pa.array(np.arange(len(part))).cast(pa.string()), "/")
-        split = next((word for word in reversed(re.split("[^a-z]+", name.lower())) if word in SPLIT_NAMES), None)
         part = part.set_column(0, "id", pc.coalesce(part["id"], numbered))
         parts.append(part.set_column(3, "split", part["split"].fill_null(pa.scalar(split, pa.string()))))
         owners.append(pa.repeat(name, len(part)))
     if not sum(map(len, parts)):
         raise UserError(f"{location} holds no images. Give tar files with images, or Parquet with a column of bytes.")
-    return _with_unique_ids(pa.concat_tables(parts), pa.chunked_array(owners))
+    table = pa.concat_tables(parts)
+    by_folder = folder_labels(table["folder"], options.get("folders"), str(location), remarks)
+    table = table.set_column(2, "label", pc.coalesce(table["label"], by_folder)).drop_columns("folder")
+    return _with_unique_ids(table, pa.chunked_array(owners))
 
 
-def _tables(shards: list[Location], field: str | None = None) -> list[pa.Table]:
+def _tables(shards: list[Location], options: Mapping[str, str], remarks: Remarks) -> list[pa.Table]:
     def one(shard: Location) -> tuple[pa.Table, int]:
         try:
-            listed = list_parquet(shard, field) if _is_parquet(shard) else (list_tar(shard, field), 0)
+            if _is_parquet(shard):
+                listed = list_parquet(shard, options.get("label"))
+            else:
+                listed = list_tar(shard, options, remarks), 0
         except OSError as error:
             raise UserError(f"Cannot read {shard}: {error.strerror}.") from error
         if progress:
@@ -135,6 +126,7 @@ def _tables(shards: list[Location], field: str | None = None) -> list[pa.Table]:
 
     with bar("Listing", len(shards), unit="shards") if len(shards) > _QUIET_SHARDS else nullcontext() as progress:
         found = concurrently(one, shards)
+    trim_listings()
     if failed := sum(count for _, count in found):
         say(f"{failed:,} row(s) that img2dataset could not download are passed over.")
     return [table for table, _ in found]

@@ -14,10 +14,12 @@ from arcray.core.storage import Location, open_read
 from arcray.core.tables import header_key
 from arcray.datasets.folders import has_signature
 from arcray.datasets.references import in_cells
-from arcray.datasets.tars import SCHEMA, label_fields
+from arcray.datasets.sidecars import label_fields
+from arcray.datasets.tars import SCHEMA
 
 _IMAGE_FIELDS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _ID_FIELDS = ("id", "image_id", "key")
+_BATCH_ROWS = 32
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
@@ -37,14 +39,34 @@ def list_parquet(shard: Location, field: str | None = None) -> tuple[pa.Table, i
         paths = in_cells(str(shard), pa.array(groups), pa.array(rows), column)
         ids = _text(file, _ID_FIELDS)
         stored_name = column.removesuffix(".bytes") + ".path"
+        if column.endswith(".bytes") and stored_name in _leaves(file):
+            paths = pc.coalesce(_outside_files(file, column, stored_name, shard), paths)
         if ids.null_count == len(ids) and stored_name in _leaves(file):
             names = file.read([stored_name], use_threads=False).flatten().column(0).cast(pa.string())
             ids = names if pc.count_distinct(names).as_py() == len(names) else ids
-        table = pa.table([ids, paths, _text(file, label_fields(field)), _text(file, ["split"])], schema=SCHEMA)
+        labels, splits = _text(file, label_fields(field)), _text(file, ["split"])
+        table = pa.table([ids, paths, labels, splits, pa.nulls(len(ids), pa.string())], schema=SCHEMA)
         if not {"status", "error_message", "url"} <= set(file.schema_arrow.names):
             return table, 0
         fetched = table.filter(pc.equal(_text(file, ["status"]), "success"))
         return fetched, len(table) - len(fetched)
+
+
+def _outside_files(file: pq.ParquetFile, column: str, stored_name: str, shard: Location) -> pa.ChunkedArray:
+    """The file of each image that Hugging Face stored as a path in place of its bytes; null for the others."""
+    place, parts = _leaves(file).index(column), []
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        counted = group.column(place).statistics
+        if counted is None or not counted.null_count:
+            parts.append(pa.nulls(group.num_rows, pa.string()))
+            continue
+        for batch in file.iter_batches(_BATCH_ROWS, [number], [column, stored_name], use_threads=False):
+            cells = pa.table(batch).flatten()
+            parts += pc.if_else(cells[column].is_null(), cells[stored_name].cast(pa.string()), None).chunks
+    names = pa.chunked_array(parts, pa.string())
+    absolute = pc.match_substring_regex(names, r"^(/|s3://|gs://)")
+    return pc.if_else(absolute, names, pc.binary_join_element_wise(str(shard.parent), names, "/"))
 
 
 @contextmanager
@@ -75,7 +97,7 @@ def _image_column(file: pq.ParquetFile) -> str | None:
     for column in columns.values():
         first = next(file.iter_batches(16, columns=[column], use_threads=False), None)
         values = pa.table(first).flatten().column(0).drop_null().to_pylist() if first else []
-        if any(map(has_signature, values)):
+        if any(map(has_signature, values)) or (column.endswith(".bytes") and not values):
             return str(column)
     return None
 

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from arcray.core.errors import UserError
-from arcray.core.progress import say
 from arcray.core.storage import PathLike, locate
 from arcray.core.tables import TABLE_SUFFIXES, Source, source_of, spelling
 from arcray.datasets.benchmarks import find_benchmark, listed_split
-from arcray.datasets.folders import is_image, list_images, read_folders
+from arcray.datasets.folders import FOLDER_OPTIONS, is_image, list_images, read_folders
 from arcray.datasets.gldv2 import is_gldv2, is_gldv2_split, list_split, read_gldv2
+from arcray.datasets.labels import similar_labels
 from arcray.datasets.manifest import IMAGE_COLUMNS, Data, check_images, image_table
 from arcray.datasets.pack_index import is_pack, packed_data
-from arcray.datasets.packed import is_packed, packed_table
+from arcray.datasets.packed import SHARD_OPTIONS, is_packed, packed_table
+from arcray.datasets.remarks import Remarks
 from arcray.datasets.splits import NO_DRAW, arrange, by_split
 from arcray.datasets.tables import list_table, other_columns, read_listed
 
@@ -50,6 +51,12 @@ def open_sets(specs: PathLike | Sequence[PathLike], seed: int, *, training: bool
 
 
 def read_data(source: Source, seed: int) -> Data:
+    """The data set at `source`, with `notes` on how it was read. Doubt about its labels raises UserError."""
+    data = _read_layout(source, seed)
+    return dataclasses.replace(data, notes=(*data.notes, *similar_labels(data.manifest["label"], str(source.path))))
+
+
+def _read_layout(source: Source, seed: int) -> Data:
     path = source.path
     if benchmark := find_benchmark(path):
         source.allow((), part=True)
@@ -67,35 +74,49 @@ def read_data(source: Source, seed: int) -> Data:
     if path.is_dir() and is_pack(path):
         return packed_data(path, seed)
     if is_packed(path):
-        images = packed_table(path, source.options.get("label"))
+        remarks = Remarks()
+        images = packed_table(path, source.options, remarks)
+        notes = remarks.settled()
         rows, has_splits = images.select(IMAGE_COLUMNS), "split" in images.column_names
         splits = by_split(rows, images["split"], str(path)) if has_splits else {"train": rows}
-        return arrange(splits, str(path), seed)
+        return arrange(splits, str(path), seed, notes)
     if not path.is_dir():
         raise UserError(f"{path} is not a data set. Give a folder of labelled photos or {_TABLE}.")
-    return read_folders(path, seed)
+    return read_folders(path, seed, source.options)
 
 
-def open_images(spec: PathLike) -> pa.Table:
-    """The id, path and label of each image in a folder, a table, shards, one image file or a data set's `#part`."""
-    source = _existing(spec)
-    path = source.path
-    if part := source.part or listed_split(path):
+def open_images(spec: PathLike, *, scored: bool = False) -> pa.Table:
+    """The id, path and label of each image in a folder, a table, shards, one image file or a data set's `#part`.
+
+    What had to be guessed is printed. If the labels are to be `scored`, doubt about them raises UserError.
+    """
+    source, remarks = _existing(spec), Remarks()
+    if part := source.part or listed_split(source.path):
         return _part(source, part)
+    images = _list_layout(source, remarks)
+    remarks.notes += similar_labels(images["label"], str(source.path))
+    if scored:
+        remarks.settled()
+    remarks.show()
+    return images
+
+
+def _list_layout(source: Source, remarks: Remarks) -> pa.Table:
+    path = source.path
     if find_benchmark(path):
         advice = f"For the photos and ids that it is scored by, give '{path}#query' or '{path}#gallery'."
         if not path.is_dir():
             raise UserError(f"{path} lists several sets of a benchmark. {advice}")
-        say(f"Taking every image beneath {path}, which is a benchmark. {advice}")
+        remarks.notes.append(f"Taking every image beneath {path}, which is a benchmark. {advice}")
     if _is_table(source):
-        return list_table(source)
+        return list_table(source, remarks.notes)
     source.allow(_options(source))
     if is_gldv2_split(path):
         return list_split(path)
     if is_packed(path):
-        return packed_table(path, source.options.get("label")).select(IMAGE_COLUMNS)
+        return packed_table(path, source.options, remarks).select(IMAGE_COLUMNS)
     if path.is_dir():
-        return list_images(path)
+        return list_images(path, source.options, remarks)
     if not is_image(str(path)):
         raise UserError(f"{path} is not an image. Give an image, a folder of them or {_TABLE}.")
     return image_table(pa.array([path.name]), pa.array([str(path)]))
@@ -121,6 +142,7 @@ def _part(source: Source, part: str) -> pa.Table:
     data = read_data(source, NO_DRAW)
     if not (images := {"train": data.train, "query": data.queries, "gallery": data.gallery}[part]):
         raise UserError(f"{source.path} has no {part} photos of its own. Remove #{part} to take every photo.")
+    Remarks(list(data.notes)).show()
     return images
 
 
@@ -129,7 +151,9 @@ def _options(source: Source) -> tuple[str, ...]:
     path = source.path
     if not source.options or is_gldv2(path) or is_gldv2_split(path) or (path.is_dir() and is_pack(path)):
         return ()
-    return ("label",) if is_packed(path) else ()
+    if is_packed(path):
+        return SHARD_OPTIONS
+    return FOLDER_OPTIONS if path.is_dir() else ()
 
 
 def _is_table(source: Source) -> bool:

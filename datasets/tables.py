@@ -1,17 +1,17 @@
 """Tables that list images: a path, and optionally an id, a label, a split, a domain and a crop box."""
 
-import functools
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from arcray.core.errors import UserError
 from arcray.core.progress import say
-from arcray.core.storage import Location, locate
 from arcray.core.tables import LABEL_HEADERS, SPOILT, Source, TableFile
+from arcray.datasets.boxes import BOX_HEADERS, box_roles, holds_lists, read_boxes
+from arcray.datasets.cells import Cells
+from arcray.datasets.listed_paths import resolved_paths, written_paths
 from arcray.datasets.manifest import SUBSET_PREFIX, Data, check_images, image_table
 from arcray.datasets.references import PLACE, with_boxes, with_places
 from arcray.datasets.splits import SPLIT_NAMES, arrange, by_split
@@ -32,37 +32,10 @@ _HEADERS = {
     "is_gallery": ("is_gallery",),
     "sequence": ("sequence",),
     "domain": ("domain", "category"),
-    "left": ("left", "x_1", "x_min", "bbox_x1"),
-    "top": ("top", "y_1", "y_min", "bbox_y1"),
-    "right": ("right", "x_2", "x_max", "bbox_x2"),
-    "bottom": ("bottom", "y_2", "y_max", "bbox_y2"),
-    "x": ("bbox_x", "x"),
-    "y": ("bbox_y", "y"),
-    "width": ("bbox_w", "bbox_width", "w", "width"),
-    "height": ("bbox_h", "bbox_height", "h", "height"),
+    **BOX_HEADERS,
 }
-_CORNERS, _SIZED = ("left", "top", "right", "bottom"), ("x", "y", "width", "height")
 _FLAGS = ("is_query", "is_gallery")
 _YES, _NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no", "", "nan", "none")
-# A comma before three digits could separate thousands.
-_PIXELS = r"^-?\d{1,9}(\.\d*|,\d\d?|,\d{4,})?([eE][-+]?\d\d?)?$"
-
-
-@dataclass(frozen=True, eq=False)
-class _Cells:
-    """A table's columns, by role."""
-
-    path: Location
-    table: pa.Table
-
-    def has(self, *roles: str) -> bool:
-        return set(roles) <= set(self.table.column_names)
-
-    def refuse(self, faulty: pa.ChunkedArray, problem: str) -> None:
-        row = pc.index(faulty, True).as_py()
-        if row >= 0:
-            cells = ", ".join(column[row].as_py()[:80] for column in self.table.columns)
-            raise UserError(f"{self.path}: data row {row + 1} ({cells!r}) has {problem}.")
 
 
 def lists_images(source: Source) -> bool:
@@ -70,9 +43,19 @@ def lists_images(source: Source) -> bool:
     return TableFile(source, _HEADERS).has("path", "label")
 
 
-def list_table(source: Source) -> pa.Table:
+def listed_labels(source: Source) -> tuple[pa.Table, str] | None:
+    """Each row's `path` as it is written and its `label`, and the label's header. None if it has no such columns."""
+    file = TableFile(source, _HEADERS, row_bytes=ROW_BYTES)
+    if not file.has("path", "label"):
+        return None
+    cells = _checked(file, file.read("path", "label"))
+    rows = pa.table({"path": written_paths(cells), "label": _one_spelling(cells.table["label"])})
+    return rows, cells.headers["label"]
+
+
+def list_table(source: Source, notes: list[str]) -> pa.Table:
     """Every row as id, path and label, whatever its split."""
-    images = _images(_read(source, ("path",), []), source)
+    images = _images(_read(source, ("path",), notes), source)
     check_images(images, str(source.path))
     return images
 
@@ -98,7 +81,7 @@ def other_columns(source: Source, images: pa.Table) -> dict[str, pa.ChunkedArray
             return {}
         # A row that holds only a remark was blank without these columns.
         table = table.filter(pc.is_in(table["path"], cells.table["path"].unique()))
-        listed = _images(_Cells(cells.path, table), source)
+        listed = _images(replace(cells, table=table), source)
         keys = [pc.binary_join_element_wise(each["id"], each["path"], "\n") for each in (images, listed)]
         table = table.take(pc.index_in(keys[0], keys[1].combine_chunks()))
         return {name: pc.if_else(pc.equal(table[f" {name}"], ""), None, table[f" {name}"]) for name in some}
@@ -125,28 +108,44 @@ def _splits(source: Source, notes: list[str]) -> dict[str, pa.Table]:
     return splits
 
 
-def _read(source: Source, required: tuple[str, ...], notes: list[str]) -> _Cells:
-    source.allow([*_HEADERS, "root", "sheet"], part=True)
+def _read(source: Source, required: tuple[str, ...], notes: list[str]) -> Cells:
+    source.allow([*_HEADERS, "root", "suffix", "sheet", "box"], part=True)
     file = TableFile(source, _HEADERS, row_bytes=ROW_BYTES)
     file.require(*required)
-    # Headers such as `width` or `sequence` often mean something else, so they count only in the right company.
-    box = _CORNERS if file.has(*_CORNERS) else _SIZED if file.has(*_SIZED) else ()
-    if not box and sum(map(file.has, _CORNERS)) > 2:
-        file.require(*_CORNERS)
-    if any(map(file.has, _FLAGS)) and "label" in required:
+    if (any(map(file.has, _FLAGS)) and "label" in required) or source.options.get("sequence"):
         file.require(*_FLAGS)
-    idle = {*_CORNERS, *_SIZED, *(() if file.has(*_FLAGS) else ["sequence"])} - set(box)
-    for role in idle & {role for role, value in source.options.items() if value}:
-        file.require(*(_FLAGS if role == "sequence" else _CORNERS if role in _CORNERS else _SIZED))
+    # A header such as `sequence`, `set` or `box` often means something else.
+    idle = {*BOX_HEADERS, *(() if file.has(*_FLAGS) else ["sequence"])} - set(box_roles(file, source))
     table = file.read(*(role for role in file.roles if role not in idle))
     guessed = file.has("split") and file.roles["split"] != ["split"] and "split" not in source.options
     if guessed and not {value.lower() for value in pc.unique(table["split"]).to_pylist()} & set(SPLIT_NAMES):
         table = table.drop_columns("split")
+    if "bbox" in table.column_names and not source.options.get("box") and not holds_lists(table["bbox"]):
+        table = table.drop_columns("bbox")
+    cells = _checked(file, table)
+    notes += _how_it_is_read(file, cells)
+    return cells
 
-    used = dict.fromkeys(name for role in table.column_names for name in file.roles[role])
-    if unused := [name for name in file.names if name not in used]:
-        notes.append(f"{file.path}: using the columns {', '.join(used)}, and not {', '.join(unused):.500}.")
-    cells = _Cells(file.path, table)
+
+def _how_it_is_read(file: TableFile, cells: Cells) -> list[str]:
+    """A note, unless every column is used and is named for its role."""
+    crops = [header for role, header in cells.headers.items() if role in BOX_HEADERS]
+    used = [
+        header if header == role else f"{header} as the {role}"
+        for role, header in cells.headers.items()
+        if role not in BOX_HEADERS
+    ]
+    taken = {name for role in cells.headers for name in file.roles[role]}
+    unused = [name for name in file.names if name not in taken]
+    if not unused and not crops and used == list(cells.headers):
+        return []
+    note = f"{file.path}{'' if file.has_header else ' has no header'}: using the columns {', '.join(used)}"
+    note += f", and not {', '.join(unused):.500}." if unused else "."
+    return [f"{note} Each photo is cropped to its {', '.join(crops)}." if crops else note]
+
+
+def _checked(file: TableFile, table: pa.Table) -> Cells:
+    cells = Cells(file.path, table, {role: "+".join(file.roles[role]) for role in table.column_names})
     for role in table.column_names:
         # A line break in a cell means that a stray quote has swallowed the rows after it.
         broken = pc.match_substring_regex(table[role], r"\n")  # twice as quick as `match_substring`
@@ -159,30 +158,16 @@ def _read(source: Source, required: tuple[str, ...], notes: list[str]) -> _Cells
     return cells
 
 
-def _images(cells: _Cells, source: Source) -> pa.Table:
-    table = cells.table
-    written = table["path"]  # of millions, so it is copied only if it changes
-    if pc.any(pc.match_substring_regex(written, r"\\")).as_py():
-        written = pc.replace_substring(written, "\\", "/")
-    cells.refuse(pc.match_substring_regex(written, r"\x00"), "a NUL character in its path. Remove it")
-    absolute = pc.match_substring_regex(written, r"^(/|s3://|gs://)")
-    cells.refuse(
-        pc.and_not(pc.match_substring_regex(written, r"^(\w+://|[A-Za-z]:/)"), absolute),
-        "a URL or a drive letter. Give a path on this machine, s3://, gs://, or one relative to the table",
-    )
-    root = source.options.get("root", "")
-    folder = locate(root) if root.startswith(("/", "~")) or "://" in root else locate(cells.path.parent / root)
-    paths = written
-    if not pc.all(absolute).as_py():
-        start = pc.if_else(absolute, "", f"{folder}/") if pc.any(absolute).as_py() else f"{folder}/"
-        paths = pc.binary_join_element_wise(start, written, "")
+def _images(cells: Cells, source: Source) -> pa.Table:
+    table, written = cells.table, written_paths(cells)
+    paths = resolved_paths(written, cells, source)
     ids = table["id"] if cells.has("id") else written
     if cells.has("in_shard"):
         places = table["in_shard"]
         faulty = pc.invert(pc.match_substring_regex(places, f"^({PLACE})?$"))
         cells.refuse(faulty, "an in_shard that is not as the audit wrote it, such as bytes=1536+48211")
         paths = with_places(paths, places)
-    if sides := _box(cells):
+    if sides := read_boxes(cells, source, paths):
         paths = with_boxes(paths, *sides)
         if not cells.has("id"):  # one photo can show several objects
             counts = pc.value_counts(ids)
@@ -192,29 +177,7 @@ def _images(cells: _Cells, source: Source) -> pa.Table:
     return image_table(ids, paths, _one_spelling(table["label"]) if cells.has("label") else None)
 
 
-def _box(cells: _Cells) -> list[pa.ChunkedArray]:
-    """Left, top, right and bottom, null in rows without a box; or nothing if the table has no boxes."""
-    roles = _CORNERS if cells.has(*_CORNERS) else _SIZED if cells.has(*_SIZED) else ()
-    if not roles:
-        return []
-    columns = [cells.table[role] for role in roles]
-
-    def everywhere(test: Callable[[pa.ChunkedArray], pa.ChunkedArray]) -> pa.ChunkedArray:
-        return functools.reduce(pc.and_, map(test, columns))
-
-    blank = everywhere(lambda column: pc.match_substring_regex(column, r"(?i)^(nan)?$"))
-    numeric = everywhere(lambda column: pc.match_substring_regex(column, _PIXELS))
-    cells.refuse(pc.invert(pc.or_(blank, numeric)), "a box that is not four numbers, such as 12 or 12.5, or all empty")
-    sides = [pc.if_else(blank, None, pc.replace_substring(column, ",", ".")).cast(pa.float64()) for column in columns]
-    if roles == _SIZED:
-        sides[2:] = pc.add(sides[0], sides[2]), pc.add(sides[1], sides[3])
-    empty = pc.or_(pc.less_equal(sides[2], sides[0]), pc.less_equal(sides[3], sides[1]))
-    cells.refuse(empty, "an empty box. Right must exceed left, and bottom must exceed top")
-    cells.refuse(pc.less(pc.max_element_wise(*sides), 2), "a box in fractions of the image. Give it in pixels")
-    return sides
-
-
-def _with_domains(images: pa.Table, cells: _Cells, notes: list[str]) -> pa.Table:
+def _with_domains(images: pa.Table, cells: Cells, notes: list[str]) -> pa.Table:
     """Each domain is a subset that stages can name, and a part of the scores."""
     if not cells.has("domain"):
         return images
@@ -236,7 +199,7 @@ def _with_domains(images: pa.Table, cells: _Cells, notes: list[str]) -> pa.Table
     return images
 
 
-def _by_flags(images: pa.Table, cells: _Cells) -> dict[str, pa.Table]:
+def _by_flags(images: pa.Table, cells: Cells) -> dict[str, pa.Table]:
     """Open Metric Learning's form: a validation row is a query, a gallery photo or both."""
     flags = []
     for role in _FLAGS:

@@ -2,9 +2,15 @@
 
 import io
 import json
+import os
 import posixpath
+import shutil
 import tarfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO
 
 import pyarrow as pa
@@ -13,53 +19,76 @@ import pyarrow.parquet as pq
 from arcray.core.errors import UserError
 from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import Location, Remote, StorageError, atomic_file, open_read
-from arcray.core.tables import LABEL_HEADERS, header_key
-from arcray.datasets.folders import IMAGE_SUFFIXES, SIGNATURE_BYTES, has_signature, is_hidden
+from arcray.core.table_header import IMAGE_SUFFIXES
+from arcray.core.tables import TABLE_SUFFIXES
+from arcray.datasets.folders import SIGNATURE_BYTES, has_signature
+from arcray.datasets.labels import folders_of, last_part
 from arcray.datasets.references import at_fault, in_span
-from arcray.datasets.row_groups import cache_folder, read_parquet
+from arcray.datasets.remarks import Remarks
+from arcray.datasets.row_groups import cache_folder, read_parquet, trim_cache
+from arcray.datasets.side_labels import SideLabels, side_tables
+from arcray.datasets.sidecars import LABEL_SUFFIXES, SIDECAR_BYTES, label_fields, label_in, sample_key, sidecar_labels
 from arcray.datasets.splits import SPLIT_NAMES
+from arcray.datasets.walking import is_hidden
 
-SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "path", "label", "split")])
+SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "path", "label", "split", "folder")])
+"""A shard's images. Where a folder is to give the label, `folder` has its path and `label` is null."""
 
-_LABEL_FIELDS = tuple(map(header_key, ("label", "cls", *LABEL_HEADERS)))
-_LISTING_VERSION = 2
+_LISTING_VERSION = 3
 _WORTH_KEEPING = 500  # images
-_NOTE_BYTES = 2**20
-_NOTES = (".cls", ".label", ".json", ".txt")
+_KEPT_BYTES = 2 * 2**30
+_LEAST_BYTES = 2**14
+_NOTES = (*LABEL_SUFFIXES, ".txt")
 
 
-def label_fields(field: str | None) -> tuple[str, ...]:
-    """The one that the user named, or the usual ones."""
-    return _LABEL_FIELDS if field is None else (header_key(field),)
-
-
-def list_tar(shard: Location, field: str | None = None) -> pa.Table:
+def list_tar(shard: Location, options: Mapping[str, str], remarks: Remarks) -> pa.Table:
     """A tar has no index, so listing it means going through it. The list is kept until the file changes.
 
-    With `field`, labels come from that field of each sample's `.json`, and from nowhere else.
+    With the option `label`, labels come from that field of each sample's `.json`, and with `folders` from folders.
     """
-    status, named = shard.stat(), () if field is None else (field,)
-    kept = cache_folder("tars") / fingerprint(_LISTING_VERSION, str(shard), status.st_size, status.st_mtime_ns, *named)
-    with suppress(OSError, pa.ArrowInvalid):
-        return read_parquet(kept)
+    status = shard.stat()
+    choices = options.get("label"), "folders" in options
+    kept = cache_folder("tars") / fingerprint(_LISTING_VERSION, str(shard), status.st_size, status.st_mtime_ns, choices)
+    try:
+        table = read_parquet(kept)
+    except (OSError, pa.ArrowInvalid):
+        table = _listed_afresh(shard, options, kept)
+    with suppress(OSError):
+        os.utime(kept)  # the cache drops first what was used longest ago
+    said = Remarks(**json.loads(table.schema.metadata[b"remarks"]))
+    remarks.notes += said.notes
+    remarks.questions += said.questions
+    return table.replace_schema_metadata()
+
+
+def trim_listings() -> None:
+    with suppress(OSError):
+        trim_cache(cache_folder("tars"), _KEPT_BYTES, _LEAST_BYTES)
+
+
+def _listed_afresh(shard: Location, options: Mapping[str, str], kept: Path) -> pa.Table:
+    remarks = Remarks()
     with open_read(shard) as file:
         try:
             stream = io.BufferedReader(file, 2**23) if isinstance(shard, Remote) else file  # type: ignore[type-var]
-            table = _list(str(shard), stream, field)
+            table = _list(str(shard), stream, options, remarks)
         except (tarfile.TarError, ValueError, OverflowError) as error:
             raise UserError(
                 f"{shard} is not a whole, uncompressed tar file ({error}). Fetch it again, or decompress it: "
                 "compressed archives cannot be read in place."
             ) from error
+    table = table.replace_schema_metadata({"remarks": json.dumps(asdict(remarks))})
     if len(table) >= _WORTH_KEEPING:
         with suppress(OSError, StorageError), atomic_file(kept) as draft:
             pq.write_table(table, draft)
     return table
 
 
-def _list(shard: str, file: IO[bytes], field: str | None) -> pa.Table:
+def _list(shard: str, file: IO[bytes], options: Mapping[str, str], remarks: Remarks) -> pa.Table:
+    field = options.get("label")
     images: dict[str, str] = {}
-    labels: dict[str, str | None] = {}
+    sidecars: dict[str, str | None] = {}
+    tables: dict[str, tarfile.TarInfo] = {}
     links: dict[str, str] = {}
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="backslashreplace") as archive:
         for member in archive:
@@ -67,13 +96,14 @@ def _list(shard: str, file: IO[bytes], field: str | None) -> pa.Table:
             if member.isdir() or any(map(is_hidden, name.split("/"))):
                 continue
             named = name.lower().endswith(IMAGE_SUFFIXES)
+            if member.isreg() and name.lower().endswith(TABLE_SUFFIXES):
+                tables[name] = member
             if member.islnk() or member.issym():
                 if named:
                     folder = posixpath.dirname(name) if member.issym() else ""
                     images[name], links[name] = "", _tidy(posixpath.join(folder, member.linkname))
             elif name.lower().endswith(_NOTES):
-                label = _label(name, _start(archive, member, _NOTE_BYTES), field)
-                labels[_key(name)] = label or labels.get(_key(name))
+                sidecars[name] = label_in(name, _start(archive, member, SIDECAR_BYTES), label_fields(field))
             elif named or has_signature(_start(archive, member, SIGNATURE_BYTES)):
                 whole = member.isreg() and not member.issparse()
                 images[name] = (
@@ -83,41 +113,55 @@ def _list(shard: str, file: IO[bytes], field: str | None) -> pa.Table:
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
-    images |= {name: images.get(target) or at_fault(shard, "missing") for name, target in links.items()}
-    keys = [_key(name) for name in images]
-    samples = any(key in labels for key in keys)
-    ids = keys if samples and len(set(keys)) == len(keys) else list(images)
-    folders = [name.split("/")[:-1] for name in images]
-    # Beside `car/` and `bus/`, a folder `train/` with no folders of its own is a label.
-    noted = field is not None or any(labels.get(key) for key in keys)
-    by_folder = not noted and any(parts and parts[-1].lower() not in SPLIT_NAMES for parts in folders)
-    found = [parts.pop() if parts else None for parts in folders] if by_folder else [labels.get(key) for key in keys]
-    splits = [next((part.lower() for part in parts if part.lower() in SPLIT_NAMES), None) for parts in folders]
-    return pa.table([ids, list(images.values()), found, splits], schema=SCHEMA)
+        images |= {name: images.get(target) or at_fault(shard, "missing") for name, target in links.items()}
+        names = list(images)
+        keys = list(map(sample_key, names))
+        samples = set(keys) & set(map(sample_key, sidecars))
+
+        folders = _class_folders(names)
+        labels = None
+        if "folders" not in options or field is not None:
+            labels = pa.array(sidecar_labels(names, sidecars), pa.string())
+        if labels is not None and labels.null_count == len(names) and field != "":
+            side = SideLabels(shard, pa.array(names, pa.string()), last_part(folders), field, remarks)
+            loose = {name: member for name, member in tables.items() if sample_key(name) not in samples}
+            labels = _labels_in_tables(archive, loose, side)
+
+    ids = keys if samples and len(set(keys)) == len(keys) else names
+    unlabelled = pa.nulls(len(names), pa.string())
+    by_folder = labels is None and field is None
+    # The folder that is a photo's label is never its split too.
+    above = [name.split("/")[: -2 if by_folder and folders.null_count < len(names) else -1] for name in names]
+    splits = [next((part.lower() for part in parts if part.lower() in SPLIT_NAMES), None) for parts in above]
+    columns = [unlabelled if labels is None else labels, splits, folders if by_folder else unlabelled]
+    return pa.table([ids, list(images.values()), *columns], schema=SCHEMA)
+
+
+def _class_folders(names: Sequence[str]) -> pa.Array:
+    """Beside `car/` and `bus/`, a folder `train/` is a label. Where all are named for splits, none is."""
+    folders = folders_of(pa.array(names, pa.string()))
+    found = last_part(folders.unique().drop_null()).to_pylist()
+    return folders if any(name.lower() not in SPLIT_NAMES for name in found) else pa.nulls(len(names), pa.string())
+
+
+def _labels_in_tables(
+    archive: tarfile.TarFile, members: Mapping[str, tarfile.TarInfo], side: SideLabels
+) -> pa.Array | None:
+    with TemporaryDirectory() as scratch:
+        tables = {name: Path(scratch, name) for name in side_tables(list(members))}
+        for name, path in tables.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as copy:
+                shutil.copyfileobj(archive.extractfile(members[name]) or io.BytesIO(), copy)
+        labels = side.in_tables(tables)
+    side.remarks.questions[:] = [question.replace(scratch, side.where) for question in side.remarks.questions]
+    return labels
 
 
 def _tidy(name: str) -> str:
     return posixpath.normpath("/" + name).lstrip("/")
 
 
-def _key(name: str) -> str:
-    """WebDataset's files of one sample agree up to the first dot of their base name."""
-    folder, slash, base = name.rpartition("/")
-    return folder + slash + base.partition(".")[0]
-
-
 def _start(archive: tarfile.TarFile, member: tarfile.TarInfo, length: int) -> bytes:
     content = archive.extractfile(member)
     return content.read(length) if content else b""
-
-
-def _label(name: str, content: bytes, field: str | None) -> str | None:
-    if field is None and name.lower().endswith((".cls", ".label")):
-        return content.decode("utf-8-sig", "backslashreplace").strip()
-    if name.lower().endswith(".json"):
-        with suppress(ValueError, RecursionError):
-            fields = json.loads(content, parse_int=str, parse_float=str)
-            if isinstance(fields, dict):
-                texts = {header_key(key): value for key, value in fields.items() if isinstance(value, str)}
-                return next((texts[key] for key in label_fields(field) if key in texts), None)
-    return None

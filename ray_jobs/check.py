@@ -13,6 +13,7 @@ from arcray.core.progress import bar
 from arcray.core.sheets import write_skipped
 from arcray.core.storage import PathLike, locate
 from arcray.core.tables import spelling
+from arcray.datasets.boxes import keeping_empty_boxes
 from arcray.datasets.copies import MARK, MarkBlocks
 from arcray.datasets.findings import Finding, Report, class_sizes, counts, duplicate_ids, image_findings, split_tables
 from arcray.datasets.manifest import Data, collecting_repeats
@@ -34,7 +35,7 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
         and not (sheet.is_file() and sheet.read_bytes().startswith(b"id,reason\r\n"))
     ):
         raise UserError(f"{sheet} exists, and is not an earlier report. Choose another --out.")
-    with collecting_repeats() as repeated:
+    with collecting_repeats() as repeated, keeping_empty_boxes():
         source = open_any(data, seed)
     manifest, notes, findings = source.manifest, source.notes, []
     if lost_its_splits(source, data):

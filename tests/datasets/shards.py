@@ -17,6 +17,11 @@ def jpeg(seed, size=(48, 36), **options):
     return file.getvalue()
 
 
+def put(path, content):
+    with atomic_file(path) as draft:
+        draft.write_bytes(content)
+
+
 def write_tar(path, members, mode="w"):
     with atomic_file(path) as draft, tarfile.open(draft, mode) as archive:
         for name, content in members.items():

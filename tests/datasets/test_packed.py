@@ -10,7 +10,7 @@ from PIL import Image
 
 from arcray.core.errors import ArcrayError, UserError
 from arcray.core.fingerprint import fingerprint
-from arcray.core.storage import StorageError, atomic_file
+from arcray.core.storage import StorageError
 from arcray.datasets import plan, row_groups, tars
 from arcray.datasets.corpus import StageData, build_corpus
 from arcray.datasets.decode import load_resized
@@ -24,18 +24,13 @@ from arcray.datasets.sources import open_data, open_images
 from arcray.datasets.tally import Tally
 from arcray.recipes.schema import Stage
 from tests.datasets.photos import recipe
-from tests.datasets.shards import jpeg, write_parquet, write_tar
+from tests.datasets.shards import jpeg, put, write_parquet, write_tar
 
 PHOTOS = [jpeg(seed) for seed in range(40)]
 
 
 def contents(paths):
     return [found if isinstance(found, bytes) else str(found) for found in read_all(paths.to_pylist())]
-
-
-def put(path, content):
-    with atomic_file(path) as draft:
-        draft.write_bytes(content)
 
 
 @settings(max_examples=50)
@@ -159,7 +154,7 @@ def test_hugging_face_parquet(place):
         "label": ["dog", None, "cat"],
         "split": ["test", "test", "train"],
     }
-    assert contents(table["path"]) == [PHOTOS[0], b"", *PHOTOS]
+    assert contents(table["path"]) == [PHOTOS[0], "missing", *PHOTOS]
     order = np.random.default_rng(0).permutation(40)
     assert contents(table["path"].take(order + 2)) == [PHOTOS[row] for row in order]
 

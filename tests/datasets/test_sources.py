@@ -57,10 +57,9 @@ def test_train_can_be_a_label(tmp_path):
     assert data.queries is None and data.gallery is None
 
 
-def test_unlabelled_photos_and_merged_folders_are_reported(tmp_path):
-    write_photos(tmp_path, ["loose.jpg", "x/front/1.jpg", "y/front/1.jpg"])
-    notes = " ".join(open_data(str(tmp_path), 0).notes)
-    assert "'loose.jpg'" in notes and "'x/front' and 'y/front'" in notes
+def test_unlabelled_photos_are_reported(tmp_path):
+    write_photos(tmp_path, ["loose.jpg", "x/front/1.jpg", "y/back/1.jpg"])
+    assert "'loose.jpg'" in " ".join(open_data(str(tmp_path), 0).notes)
 
 
 def test_a_plain_folder_gives_every_image_and_no_junk(tmp_path):
