@@ -27,13 +27,16 @@ _FEW = 1 / 8
 
 
 def parse_where(conditions: Sequence[str]) -> dict[str, list[str]]:
-    """`COLUMN=VALUE` texts. Those that name the same column are alternatives."""
+    """`COLUMN=VALUE` texts. Those that name the same column are alternatives.
+
+    A value is taken exactly, as `milk ` may be a label beside `milk`, unless spaces pad both sides of the `=`.
+    """
     where: dict[str, list[str]] = {}
     for condition in conditions:
         column, equals, value = condition.partition("=")
         if not equals or not column.strip():
             raise UserError(f"The filter {condition!r} must be COLUMN=VALUE, such as brand=Acme.")
-        where.setdefault(column.strip(), []).append(value.strip())
+        where.setdefault(column.strip(), []).append(value.strip() if column[-1].isspace() else value)
     return where
 
 
@@ -66,14 +69,24 @@ class Narrowing:
     min_score: float | None = None
 
     @classmethod
-    def of(cls, gallery: Embeddings, where: Where | None, one_per_label: bool, min_score: float | None) -> Self:
+    def of(
+        cls,
+        gallery: Embeddings,
+        where: Where | None,
+        one_per_label: bool,
+        min_score: float | None,
+        described: Embeddings | None = None,
+    ) -> Self:
+        """`described` holds the same photos as `gallery`, perhaps in another order, with the columns to filter on."""
         if one_per_label and gallery.labels is None:
             raise UserError(
                 f"{gallery.path} has no labels, so it cannot give one result for each. Embed labelled photos."
             )
         if min_score is not None and not math.isfinite(min_score):
             raise UserError(f"--min-score is {min_score}; it must be a number, such as 0.9.")
-        allowed = matching(gallery, where) if where else None
+        allowed = matching(described or gallery, where) if where else None
+        if allowed is not None and described is not None:
+            allowed = np.asarray(pc.is_in(gallery.ids, described.ids.filter(allowed)))
         return cls(gallery.count, allowed, gallery.label_groups if one_per_label else None, min_score)
 
     @cached_property

@@ -1,5 +1,6 @@
 """The right answers: from labels, GLDv2's solution files, or revisited Oxford and Paris."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from arcray.core.errors import UserError
+from arcray.core.progress import say, visible
 from arcray.core.revisited import read_ground_truth
 from arcray.core.storage import Location, PathLike, atomic_file, locate
 from arcray.core.tables import Source, TableFile, source_of
@@ -21,6 +23,10 @@ _TASKS = {"images": "retrieval", "landmarks": "recognition"}
 _HEADERS = {"query_id": columns.QUERY_HEADERS, "id": columns.ANSWER_HEADERS, **columns.LIST_HEADERS, "usage": ["usage"]}
 # What pandas and spreadsheets make of a column of whole numbers with gaps: 8815.0, 8,815, 8.8E+03, NaN, #N/A.
 _MANGLED_NUMBER = r"(?i)^(\d+[.,][\d.,e+]*|nan|n/a|#.*[!?a])$"
+_USAGE_WORD = r"(?i)^(public|private|ignored?|junk)$"
+_GRADE = r"(?i)^([-+]?[\d.,]+|true|false|yes|no|y|n|x|good|ok|bad|easy|hard|pos\w*|neg\w*|train|test|val\w*)$"
+_GRADED_LISTS = ("junk", "ignore", "ignored", "easy", "hard", "negatives")
+_REMARKS = re.compile("remark|note|comment|date")
 _GROUPS = {"answers": "answer", "junk": "junk", "hard": "hard"}
 
 
@@ -132,13 +138,27 @@ def read_truth(spec: PathLike | Source) -> Truth:
             "or a solution with id,images,Usage (retrieval), id,landmarks,Usage (recognition) or query_id,id (a row "
             f"for each match). To use other headers, name them: '{path}#id=HEADER,images=HEADER'."
         )
-    if not file.has("usage") and "usage" not in source.options and len(file.names) > 2:
-        # A misnamed Usage column would otherwise bring the ignored queries into the score.
-        raise UserError(
-            f"{path} has the columns {file.listed}, and none is Usage. Say which is: '{path}#usage=HEADER'; "
-            "or end with #usage= to count every row."
-        )
+    if not file.has("usage") and "usage" not in source.options:
+        _check_other_columns(file)
     return _solution(file, lists[0]) if lists else _pairs(file)
+
+
+def _check_other_columns(file: TableFile) -> None:
+    """Pass over remarks, but not a misnamed Usage or a grade, which would bring the wrong rows into the score."""
+    used = {name for names in file.roles.values() for name in names}
+    others = [name for name in dict.fromkeys(file.names) if name not in used]
+    for name in others:
+        cells = pc.unique(file.read_columns([name])[name])
+        cells = cells.filter(pc.not_equal(cells, ""))
+        has_usage = pc.any(pc.match_substring_regex(cells, _USAGE_WORD)).as_py()
+        is_grade = not _REMARKS.search(name) and pc.all(pc.match_substring_regex(cells, _GRADE)).as_py()
+        if has_usage or is_grade or name in _GRADED_LISTS:
+            raise UserError(
+                f"{file.path} has the column {name}, with values such as {examples(cells)}, which may say what counts. "
+                f"If it is the Usage, give '{file.path}#usage={name}'. If every row counts, end with #usage=."
+            )
+    if others:
+        say(visible(f"{file.path}: every row counts, and these columns are not used: {', '.join(others):.500}."))
 
 
 def _stored(table: pa.Table, metadata: dict[str, str]) -> Truth:
