@@ -19,6 +19,7 @@ Tree = dict[str, Any]
 _SHIPPED = Path(__file__).parent
 _NAMED = ("stages", "members")
 _FILE_KEYS = ("base", "stage_defaults")
+_SECTIONS = ("model", "loss", "augment", "validation", "search", "runtime")
 _SUFFIXES = (".yaml", ".yml")
 _NO_FAST_PATHS = ("runtime.precision=fp32", "runtime.compile=never")
 
@@ -107,6 +108,8 @@ def _read(path: Location, children: tuple[Location, ...]) -> Tree:
 
 
 def _on_its_base(tree: Tree, folder: Location, children: tuple[Location, ...]) -> Tree:
+    # A section whose settings are all commented out changes nothing.
+    tree = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
     _anchor_paths(tree, folder)
     base = tree.pop("base", None)
     if base is None:

@@ -1,17 +1,30 @@
 """The typed form of a recipe. Each field's docstring is its entry in docs/settings.md."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from arcray.recipes.chain import check_setting
+from arcray.recipes.yaml_text import unquoted
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
+Description = Annotated[str, BeforeValidator(lambda text: "" if text is None else str(text))]
 
 Part = Literal["cnn", "backbone", "pooling", "neck", "head"]
 Rerank = Annotated[str, AfterValidator(check_setting)]
@@ -24,6 +37,17 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _perhaps_quoted(cls, value: object, check: ValidatorFunctionWrapHandler) -> object:
+        """Where text is not allowed, `'0.0003'` is the number and `'true'` the boolean."""
+        try:
+            return check(value)
+        except ValidationError:
+            with suppress(ValidationError):
+                return check(unquoted(value))
+            raise
 
 
 class Model(Section):
@@ -261,7 +285,7 @@ class Member(Section):
 
 
 class Recipe(Section):
-    description: str = ""
+    description: Description = ""
     """One line for `arcray recipes`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the validation split, the initial weights, the order and the augmentation."""

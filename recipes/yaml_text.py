@@ -10,6 +10,7 @@ from arcray.core.errors import UserError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
+_PLAIN = re.compile(r" *([-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|TRUE|FALSE) *")
 _NO_BREAK = "a no-break space, as web pages have, stands in place of a plain one"
 
 
@@ -61,6 +62,17 @@ def _check_extent(root: yaml.Node | None, source: str) -> None:
         elif isinstance(node, yaml.MappingNode):
             _check_keys(node)
             waiting += [(item, depth + 1) for pair in node.value for item in pair]
+
+
+def unquoted(value: Any) -> Any:
+    """`value`, or its items, with text that spells a number or a boolean as that."""
+    if isinstance(value, list):
+        return [unquoted(item) if isinstance(item, str) else item for item in value]
+    if isinstance(value, dict):
+        return {key: unquoted(item) if isinstance(item, str) else item for key, item in value.items()}
+    if isinstance(value, str) and _PLAIN.fullmatch(value):
+        return parse_yaml(value, "A value")
+    return value
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

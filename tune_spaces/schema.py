@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from arcray.recipes.schema import Count, Positive, Section
+from arcray.recipes.schema import Count, Description, Positive, Section
 
 MAX_TRIALS = 1000
 MAX_PARAMETERS = MAX_CHOICES = 50
@@ -53,7 +53,7 @@ class Parameter(Section):
 
 
 class SpaceFile(Section):
-    description: str = ""
+    description: Description = ""
     base: Any = "default"
     """A recipe's name or file, or its settings."""
     parameters: Annotated[dict[str, Parameter], Field(min_length=1, max_length=MAX_PARAMETERS)]

@@ -69,7 +69,7 @@ def test_members_take_the_ensembles_seed_and_runtime_and_nothing_is_ignored():
         ("modle.dim=3", "Did you mean 'model'"),
         ("augment.transforms=[{name: Blur, arg: {}}]", "Did you mean 'args'"),
         ("stages.small.epochs=2.5", "stages.small.epochs is 2.5"),
-        ("model.dim='64'", "model.dim is '64'"),
+        ("model.dim='64 px'", "model.dim is '64 px'"),
         ("loss.scale=.nan", "loss.scale is nan"),
         ("model.pooling=max", "'gem', 'mean', 'token' or 'dolg'"),
         ("loss.margin=0.01", "min_margin 0.05 is above margin 0.01"),
@@ -114,3 +114,14 @@ def test_a_recipe_in_a_bucket_finds_its_base_and_its_paths_there(bucket):
     assert (recipe.seed, recipe.init, recipe.runtime.cache_dir) == (4, f"{bucket}/runs/old", "/scratch")
     with pytest.raises(UserError, match="no recipe file s3://"):
         load_recipe(f"{bucket}/absent.yaml")
+
+
+def test_quotes_and_empty_settings_mean_what_they_seem_to(tmp_path):
+    (tmp_path / "typed.yaml").write_text(
+        "base: default\ndescription:\nloss:\nmodel: {pretrained: 'false', dilations: ['3', 6]}\n"
+        "stages: {head: {lr: '0.0003', epochs: \"4\"}}\nsearch: {train_subset: '2024'}"
+    )
+    recipe = load_recipe(tmp_path / "typed.yaml")
+    assert (recipe.description, recipe.loss) == ("", load_recipe("default").loss)
+    assert (recipe.model.pretrained, recipe.model.dilations, recipe.search.train_subset) == (False, [3, 6], "2024")
+    assert (recipe.stages["head"].lr, recipe.stages["head"].epochs) == (0.0003, 4)
