@@ -1,7 +1,8 @@
 """timm CNNs as backbones: whole, or as the two feature levels that DOLG reads."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from arcray.core.errors import UserError
 from arcray.models.backbone import Backbone
-from arcray.models.timm_source import description
+from arcray.models.timm_source import at_input_size, description
 from arcray.recipes.schema import Geometry
+
+_USUAL_STRIDES = (16, 32, 64)
 
 
 class Stem:
@@ -33,17 +36,42 @@ class _Convolutional(Backbone):
         super().__init__(name, body, summary=summary, width=width, **description(body))
         self._stem = Stem(name, body)
         self._fixed = bool(body.pretrained_cfg.get("fixed_input_size"))
+        self._built_for = self.published_size
+        self._works_at = {self.published_size: True}
 
     def accepts(self, size: int) -> bool:
-        return not self._fixed or size == self.published_size
+        if self._fixed and size not in self._works_at:
+            self._works_at[size] = self._can_be_built_for(size)
+        return not self._fixed or self._works_at[size]
 
     def size_rule(self) -> str:
-        return "its input size is fixed"
+        return "timm cannot build it for that size"
+
+    def nearest_size(self, size: float) -> int:
+        if not self._fixed:
+            return super().nearest_size(size)
+        # Each try builds the model, so only the likely sizes get one.
+        likely = {step * max(1, round(size / step)) for step in _USUAL_STRIDES} | {self.published_size}
+        return next(filter(self.accepts, sorted(likely, key=lambda candidate: (abs(candidate - size), candidate))))
 
     def set_geometry(self, geometry: Geometry) -> None:
         self.refuse(geometry, "patch_stride", *(["stem_stride"] if self._fixed else []))
         self.require_size(geometry.size)
+        if self._fixed and geometry.size != self._built_for:
+            self.body = at_input_size(self.body, geometry.size)
+            self._built_for = geometry.size
+            self._stem = Stem(self.name, self.body)
         self._stem.set_stride(geometry.stem_stride)
+
+    def _can_be_built_for(self, size: int) -> bool:
+        """Try it without memory for the weights or the activations."""
+        shapes = {id(weight): nn.Parameter(weight.to("meta")) for weight in self.body.parameters()}
+        try:
+            with torch.device("meta"), torch.no_grad():
+                at_input_size(copy.deepcopy(self.body, shapes).to("meta"), size).eval()(torch.empty(1, 3, size, size))
+        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
+            return False
+        return True
 
 
 class Cnn(_Convolutional):
@@ -56,14 +84,19 @@ class Cnn(_Convolutional):
             self._drop_unread_parameters()
 
     def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = self.body.forward_features(images)
+        features = self.body.forward_features(images)
         if self.summary:
             features = self.body.forward_head(features, pre_logits=True)
+        elif not isinstance(features, Tensor):
+            raise UserError(
+                f"pooling 'gem' and 'mean' need one feature map, and {self.name} gives several. "
+                "Set model.pooling to token."
+            )
         elif features.ndim == 3:
             features = features[:, getattr(self.body, "num_prefix_tokens", 0) :].transpose(1, 2).unsqueeze(-1)
         elif self._channels_last:
             features = features.permute(0, 3, 1, 2)
-        return features
+        return cast(Tensor, features)
 
     def _drop_unread_parameters(self) -> None:
         """Some families keep layers after their own pooling, under no common name. DDP would wait for them."""

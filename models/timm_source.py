@@ -5,7 +5,8 @@ import sys
 from typing import Any
 
 import timm
-from timm.models import load_checkpoint
+import torch
+from timm.models import load_checkpoint, model_entrypoint, split_model_name_tag
 
 from arcray.core.errors import ArcrayError, UserError, suggest
 from arcray.core.storage import local_copy, locate
@@ -42,6 +43,34 @@ def create(name: str, *, download: bool, file: str | None = None, drop_path: flo
         raise UserError(f"Cannot create {name}: {error}. {fix}.") from error
 
 
+def at_input_size(body: Any, size: int) -> Any:
+    """A model from `create` that timm builds for one input size, built again for another with the same weights.
+
+    It shares each tensor whose shape stays the same. Tables of positions are resized as timm does for published ones.
+    """
+    model, drop_path, options = body.arcray_arguments
+    learnt = body.state_dict(keep_vars=True)
+    device = next(body.parameters()).device
+    with torch.random.fork_rng(devices=[]), torch.device("meta" if device.type == "meta" else "cpu"):
+        resized = _create(model, drop_path, **options | {"img_size": size}).to(device)
+    shapes = {name: tensor.shape for name, tensor in resized.state_dict().items()}
+    tables = {name: tensor.detach() for name, tensor in learnt.items() if tensor.shape != shapes.get(name)}
+    convert = getattr(
+        sys.modules[model_entrypoint(split_model_name_tag(model)[0]).__module__], "checkpoint_filter_fn", None
+    )
+    if tables and convert:
+        learnt |= {name: table.contiguous() for name, table in convert(tables, resized).items()}
+    result = resized.load_state_dict(learnt, strict=False, assign=True)
+    if result.unexpected_keys:
+        raise ValueError(f"{result.unexpected_keys[0]} has no place at {size} px")
+    for name in result.missing_keys:  # `body` was rid of these, which nothing reads
+        owner, _, leaf = name.rpartition(".")
+        if getattr(body.get_submodule(owner), leaf) is not None:
+            raise ValueError(f"{name} has no weights at {size} px")
+        setattr(resized.get_submodule(owner), leaf, None)
+    return resized.train(body.training)
+
+
 def description(body: Any) -> dict[str, Any]:
     """The input size and normalisation that a model's weights were published with."""
     published = body.pretrained_cfg
@@ -60,13 +89,16 @@ def _is_untrained_tag(model: str) -> bool:
 def _create(model: str, drop_path: float, **options: Any) -> Any:
     try:
         # Passed even when zero, since some models default to more.
-        return timm.create_model(model, num_classes=0, drop_path_rate=drop_path, **options)
+        body = timm.create_model(model, num_classes=0, drop_path_rate=drop_path, **options)
     except TypeError as error:
         if "drop_path_rate" not in str(error):
             raise
         if drop_path:
             raise UserError(f"timm:{model} has no stochastic depth. Set drop_path to 0, not {drop_path}.") from error
-        return timm.create_model(model, num_classes=0, **options)
+        body = timm.create_model(model, num_classes=0, **options)
+    shaping = {name: value for name, value in options.items() if not name.startswith("pretrained")}
+    body.arcray_arguments = model, drop_path, shaping  # type: ignore[assignment]
+    return body
 
 
 def _load_strictly(body: Any, path: str) -> None:
