@@ -40,9 +40,11 @@ class _Convolutional(Backbone):
         self._works_at = {self.published_size: True}
 
     def accepts(self, size: int) -> bool:
-        if self._fixed and size not in self._works_at:
-            self._works_at[size] = self._can_be_built_for(size)
-        return not self._fixed or self._works_at[size]
+        return not self._fixed or size == self._built_for
+
+    def require_size(self, size: int) -> None:
+        if not self._can_take(size):
+            super().require_size(size)
 
     def size_rule(self) -> str:
         return "timm cannot build it for that size"
@@ -52,7 +54,7 @@ class _Convolutional(Backbone):
             return super().nearest_size(size)
         # Each try builds the model, so only the likely sizes get one.
         likely = {step * max(1, round(size / step)) for step in _USUAL_STRIDES} | {self.published_size}
-        return next(filter(self.accepts, sorted(likely, key=lambda candidate: (abs(candidate - size), candidate))))
+        return next(filter(self._can_take, sorted(likely, key=lambda candidate: (abs(candidate - size), candidate))))
 
     def set_geometry(self, geometry: Geometry) -> None:
         self.refuse(geometry, "patch_stride", *(["stem_stride"] if self._fixed else []))
@@ -63,12 +65,20 @@ class _Convolutional(Backbone):
             self._stem = Stem(self.name, self.body)
         self._stem.set_stride(geometry.stem_stride)
 
-    def _can_be_built_for(self, size: int) -> bool:
-        """Try it without memory for the weights or the activations."""
-        shapes = {id(weight): nn.Parameter(weight.to("meta")) for weight in self.body.parameters()}
+    def _can_take(self, size: int) -> bool:
+        """Whether it works at `size`, if need be once timm has built it again."""
+        if not self.accepts(size) and size not in self._works_at:
+            self._works_at[size] = self._try_size(size)
+        return self.accepts(size) or self._works_at[size]
+
+    def _try_size(self, size: int) -> bool:
+        """Build and run a copy that has no memory for weights or activations."""
+        shapes = {id(weight): nn.Parameter(weight.to("meta")) for weight in self.parameters()}
+        trial = copy.deepcopy(self, shapes).to("meta")
         try:
             with torch.device("meta"), torch.no_grad():
-                at_input_size(copy.deepcopy(self.body, shapes).to("meta"), size).eval()(torch.empty(1, 3, size, size))
+                trial.body = at_input_size(trial.body, size)
+                trial.eval()(torch.empty(1, 3, size, size))
         except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
             return False
         return True

@@ -25,6 +25,12 @@ def test_another_size_keeps_the_weights_and_trains(backbone, tmp_path):
     torch.testing.assert_close(load_network(tmp_path / "model")(pixels(96)), second.eval()(pixels(96)))
 
 
+def test_the_published_size_stays_the_default():
+    with torch.device("meta"):
+        assert not make("timm:swinv2_tiny_window8_256", size=256).backbone.accepts(224)
+        assert make("timm:maxvit_tiny_tf_224", size=448)(torch.empty(2, 3, 448, 448)).shape[0] == 2
+
+
 def test_a_size_that_timm_cannot_build_names_one_that_it_can():
     with pytest.raises(UserError, match="nearest size that works is 96"), torch.device("meta"):
         make("timm:maxvit_pico_rw_256", size=100)
