@@ -1,7 +1,5 @@
-"""Each kind of table file, as a header and then batches of text cells."""
+"""Parquet, JSON Lines and workbooks, as a header and then batches of text cells."""
 
-import codecs
-import csv
 import io
 import json
 import re
@@ -9,30 +7,22 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv as pacsv
 import pyarrow.parquet as pq
 
 from arcray.core.errors import UserError, suggest
-from arcray.core.storage import Location, local_copy
-from arcray.core.table_header import Header, Request, find_header, is_image_name
-from arcray.core.table_spaced import spaced_batches, spaced_cells
+from arcray.core.storage import Location
+from arcray.core.table_header import HEADER_ROWS, Header, Request, find_header
 
 MAX_ROW_BYTES = 32 << 20
 MAX_PARQUET_ROWS = 500_000_000
 MAX_WORKBOOK_BYTES = 1 << 30
 MAX_SHEET_CELLS = 30_000_000
 
-_DELIMITERS = ",\t;|"
-_PADDING = _DELIMITERS + ' \r\n"'
-_HEADER_ROWS = 20
-_HEADER_BYTES = 1 << 20
 _BATCH_ROWS = 65_536
 
 Batches = Callable[[Sequence[int]], Iterator[Sequence[pa.Array]]]
@@ -47,103 +37,19 @@ class Opened:
     """Given if the file has no header, so that `headers` only numbers the columns."""
 
 
-def _opened(header: Header, rows: Sequence[Sequence[str]], batches: Batches) -> Opened:
+def with_header(header: Header, rows: Sequence[Sequence[str]], batches: Batches) -> Opened:
     return Opened(header.names, batches, rows[header.row] if header.absent else None)
 
 
-def _empty(path: Location) -> UserError:
+def empty_table(path: Location) -> UserError:
     return UserError(f"{path} is empty. A table needs a header row.")
-
-
-def open_delimited(path: Location, request: Request) -> Opened:
-    with path.open("rb") as file:
-        start = codecs.getincrementaldecoder("utf-8-sig")().decode(file.read(_HEADER_BYTES))
-    if "\0" in start:
-        raise UnicodeError
-    lines = [line[: csv.field_size_limit()] for line in islice(io.StringIO(start, None), _HEADER_ROWS)]
-    if not any(line.strip(_PADDING) for line in lines):
-        raise _empty(path)
-    delimiters = [max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", line).count) for line in lines]
-    rows = [next(csv.reader([line], delimiter=each), []) for line, each in zip(lines, delimiters, strict=True)]
-    if spaced := _open_spaced(path, request, lines, rows):
-        return spaced
-    header = find_header(rows, request, path)
-    delimiter = delimiters[header.row]
-    names = [str(number) for number in range(len(header.names))]
-
-    def batches(columns: Sequence[int]) -> Iterator[Sequence[pa.Array]]:
-        uneven: list[str] = []
-
-        def on_uneven(row: Any) -> str:
-            if not row.text.strip(_PADDING):
-                return "skip"
-            uneven.append(f"the row {row.text[:200]!r} has {row.actual_columns} cells, but the table has {len(names)}")
-            return "error"
-
-        wanted, last = [names[column] for column in columns], ""
-        read = list(dict.fromkeys([*wanted, names[-1]]))
-        try:
-            with local_copy(path) as local:
-                for batch in pacsv.open_csv(
-                    local,
-                    pacsv.ReadOptions(
-                        use_threads=False, block_size=request.row_bytes, skip_rows=header.data_start, column_names=names
-                    ),
-                    pacsv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_uneven),
-                    pacsv.ConvertOptions(column_types=dict.fromkeys(read, pa.string()), include_columns=read),
-                ):
-                    last = batch[names[-1]][-1].as_py() if len(batch) else last
-                    yield batch.select(wanted).columns
-                _check_closed(last, local, path)
-        except pa.ArrowInvalid as error:
-            if uneven:
-                advice = f"Put quotes around a cell that holds {delimiter!r}, or fill or remove the row."
-                raise UserError(f"{path}: {uneven[0]}. {advice}") from error
-            if "straddl" in str(error):
-                limit = f"{request.row_bytes >> 20} MiB"
-                raise UserError(f"{path} has a row of over {limit}. Close its quote, or use Parquet.") from error
-            if "UTF8" in str(error):
-                raise UnicodeError from error
-            # Arrow refuses a file that is only its header.
-            if header.data_start < len(lines) or len(lines) == _HEADER_ROWS:
-                raise
-
-    return _opened(header, rows, batches)
-
-
-def _open_spaced(path: Location, request: Request, lines: list[str], rows: list[list[str]]) -> Opened | None:
-    """The file as a list with spaces between its columns, if it is one. `rows` are `lines`, split at any delimiter."""
-    filled = [n for n, line in enumerate(lines) if line.strip(_PADDING)]
-    if len(rows[filled[-1]]) > 1 or len(lines[filled[-1]].split()) < 2:
-        return None
-    spaced = [spaced_cells(line, request) if len(row) == 1 else None for line, row in zip(lines, rows, strict=True)]
-    cells = [words or row for words, row in zip(spaced, rows, strict=True)]
-    header = find_header(cells, request, path)
-    data = [row for row in cells[header.data_start :] if row]
-    # Over a plain list of images, a header or title of several words is one cell.
-    if not spaced[header.row] or any(
-        len(line.split()) == 1 for line in lines[header.data_start :][:1] if is_image_name(line)
-    ):
-        return None
-    image_first = any(len(row) > 1 and is_image_name(row[0]) for row in data)
-    batches = partial(spaced_batches, path, header, image_first=image_first, row_bytes=request.row_bytes)
-    return _opened(header, cells, batches)
-
-
-def _check_closed(last_cell: str, local: Path, path: Location) -> None:
-    """Arrow lets a quote that is never closed swallow all the rows after it."""
-    if len(last_cell.strip().splitlines()) > 1:
-        with local.open("rb") as file:
-            file.seek(max(0, local.stat().st_size - 1024))
-            if not file.read().rstrip().endswith(b'"'):
-                raise UserError(f"{path}: the quote before {last_cell[:60]!r} is never closed. Close or remove it.")
 
 
 def open_parquet(path: Location, request: Request) -> Opened:
     """One file, or a folder of parts as Spark and Dask write it. Columns with no text form are left out."""
     parts = [path / name for name in sorted(each.name for each in path.glob("[!._]*"))] if path.is_dir() else [path]
     if not parts:
-        raise _empty(path)
+        raise empty_table(path)
     with parts[0].open("rb") as file:
         fields = pq.read_schema(file)
     headers = [field.name for field in fields if _has_text_form(field.type, request.known(field.name))]
@@ -225,7 +131,7 @@ def open_json_lines(path: Location, request: Request) -> Opened:
 
     headers = list({key: 0 for row in islice(rows(), _BATCH_ROWS) for key in row})
     if not headers:
-        raise _empty(path)
+        raise empty_table(path)
 
     def batches(columns: Sequence[int]) -> Iterator[Sequence[pa.Array]]:
         remaining, wanted, seen = rows(), [headers[column] for column in columns], set(headers)
@@ -253,10 +159,10 @@ def open_workbook(path: Location, request: Request) -> Opened:
     except (zipfile.BadZipFile, zlib.error, calamine.CalamineError, EOFError, RuntimeError, ValueError) as error:
         raise UserError(f"{path} is not an Excel workbook, or has a password ({error}). Save it as .xlsx.") from error
 
-    tops = {name: [[_cell_text(c, path) for c in row] for row in rows[:_HEADER_ROWS]] for name, rows in sheets.items()}
+    tops = {name: [[_cell_text(c, path) for c in row] for row in rows[:HEADER_ROWS]] for name, rows in sheets.items()}
     known = {name: max(sum(map(request.known, row)) for row in top) for name, top in tops.items() if top}
     if not known:
-        raise _empty(path)
+        raise empty_table(path)
     name, *others = [name for name, count in known.items() if count >= min(max(known.values()), 2)]
     if others:
         raise UserError(f"{path} has tables on the sheets {[name, *others]}. Choose one: '{path}#sheet={name}'.")
@@ -266,7 +172,7 @@ def open_workbook(path: Location, request: Request) -> Opened:
     def batches(columns: Sequence[int]) -> Iterator[Sequence[pa.Array]]:
         yield [pa.array([_cell_text(row[n], path) for row in rows], pa.string()) for n in columns]
 
-    return _opened(header, tops[name], batches)
+    return with_header(header, tops[name], batches)
 
 
 def _cells(sheet: Any) -> list[list[Any]]:

@@ -11,6 +11,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
     *(".tif", ".tiff", ".gif", ".bmp", ".jp2", ".ppm", ".pgm"),
 )
+HEADER_ROWS = 20
 _NUMBERED = re.compile(r"(?i)\s*column[ _]?\d+\s*")
 
 Rows = Sequence[Sequence[str]]

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from arcray.core import table_formats as formats
 from arcray.core.errors import UserError, suggest
 from arcray.core.storage import Location, PathLike, locate
+from arcray.core.table_delimited import open_delimited
 from arcray.core.table_header import Request, is_image_name, is_numbered
 
 MAX_TEXT_BYTES = 16 << 30
 
 _OPENERS = {
-    **dict.fromkeys((".csv", ".tsv", ".txt"), formats.open_delimited),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), open_delimited),
     **dict.fromkeys((".parquet", ".pq"), formats.open_parquet),
     **dict.fromkeys((".jsonl", ".ndjson"), formats.open_json_lines),
     **dict.fromkeys((".xlsx", ".xlsm"), formats.open_workbook),
@@ -107,7 +108,7 @@ class TableFile:
             numbered=any(map(is_numbered, named.values())),
             one_column=len(headers) == 1,
         )
-        opener = _OPENERS.get(self.path.suffix.lower(), formats.open_delimited)
+        opener = _OPENERS.get(self.path.suffix.lower(), open_delimited)
         with reading(self.path):
             if opener is not formats.open_parquet and self.path.stat().st_size > MAX_TEXT_BYTES:
                 raise UserError(f"{self.path} is over {MAX_TEXT_BYTES >> 30} GiB. Save it as Parquet, or split it.")
@@ -185,7 +186,16 @@ class TableFile:
         for name in names:
             if self._all.count(name) > 1:
                 raise UserError(f"{self.path} has two columns named '{name}'. Rename or remove one.")
-        places = [self._all.index(name) for name in names]
+        return self._read_places([self._all.index(name) for name in names], names)
+
+    def unused_columns(self) -> Iterator[tuple[str, pa.ChunkedArray]]:
+        """The name and the cells of each column that has no role, one at a time."""
+        used = {name for names in self.roles.values() for name in names}
+        for place, name in enumerate(self._all):
+            if name and name not in used:
+                yield name, self._read_places([place], [name])[name]
+
+    def _read_places(self, places: Sequence[int], names: Sequence[str]) -> pa.Table:
         headers = [self._file.headers[place].strip() for place in places]
         batches = []
         with reading(self.path):
@@ -204,7 +214,7 @@ def reading(path: Location) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, .xlsx or .parquet.") from error
+        raise UserError(f"{path} is not UTF-8 text, or holds NUL. Save it as CSV UTF-8, .xlsx or .parquet.") from error
     except FileNotFoundError as error:
         raise UserError(f"{path} does not exist.") from error
     except (OSError, pa.ArrowException) as error:

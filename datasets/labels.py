@@ -48,7 +48,7 @@ def similar_labels(labels: pa.ChunkedArray, where: str) -> list[str]:
     written = pc.unique(labels).drop_null()
     plain = pc.utf8_lower(pc.utf8_normalize(written, "NFKD"))
     plain = pc.utf8_trim_whitespace(pc.replace_substring_regex(plain, r"\s+", " "))
-    plain = pc.replace_substring_regex(plain, r"\p{Cf}", "")  # such as a zero-width space
+    plain = pc.replace_substring_regex(plain, r"[\p{Cf}\p{Cc}]", "")  # such as a zero-width space
     counts = pc.value_counts(plain)
     shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
     if not len(shared):

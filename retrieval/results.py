@@ -31,6 +31,8 @@ _HEADERS = {
     "label": ["label"],
     "confidence": ["confidence"],
 }
+# A comma before three digits could separate thousands, unless a lone 0 precedes it.
+_DECIMAL_COMMA = r"^(?:(-?0),(\d+)|(-?\d+),(\d\d?|\d{4,}))$"
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,5 +144,6 @@ def _predictions(path: Location, table: pa.Table, labels: pa.Array, confidence: 
             f"{path}: the prediction for {examples(ids.filter(wrong))} must be one label and its confidence, "
             "such as '8815 0.93', or empty."
         )
+    confidence = pc.replace_substring_regex(confidence, _DECIMAL_COMMA, r"\1\3.\2\4")
     values = numbers(pc.if_else(answered, confidence, "0"), pa.float64(), ids, f"{path}: the confidence")
     return Predictions(ids, pc.if_else(answered, labels, None), np.asarray(values))

@@ -145,11 +145,10 @@ def read_truth(spec: PathLike | Source) -> Truth:
 
 def _check_other_columns(file: TableFile) -> None:
     """Pass over remarks, but not a misnamed Usage or a grade, which would bring the wrong rows into the score."""
-    used = {name for names in file.roles.values() for name in names}
-    others = [name for name in dict.fromkeys(file.names) if name not in used]
-    for name in others:
-        cells = pc.unique(file.read_columns([name])[name])
-        cells = cells.filter(pc.not_equal(cells, ""))
+    others = []
+    for name, column in file.unused_columns():
+        others.append(name)
+        cells = pc.unique(column)
         has_usage = pc.any(pc.match_substring_regex(cells, _USAGE_WORD)).as_py()
         is_grade = not _REMARKS.search(name) and pc.all(pc.match_substring_regex(cells, _GRADE)).as_py()
         if has_usage or is_grade or name in _GRADED_LISTS:

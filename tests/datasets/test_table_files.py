@@ -188,3 +188,10 @@ def test_tables_past_a_limit_are_refused_unread(tmp_path, monkeypatch):
     for name, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             TableFile(source_of(tmp_path / name), HEADERS, row_bytes=1 << 20).read()
+
+
+def test_a_blank_row_far_down_loses_and_repeats_no_other(tmp_path):
+    ids = [str(number) for number in range(300_000)]
+    (tmp_path / "t.csv").write_text("id,label\n" + "".join(f"{name},a\n" for name in ids) + "  \nlast,b\n")
+    found = TableFile(source_of(tmp_path / "t.csv"), HEADERS, row_bytes=1 << 20).read()
+    assert found["id"].to_pylist() == [*ids, "last"]

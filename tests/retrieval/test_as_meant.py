@@ -7,6 +7,7 @@ import pytest
 from arcray.core.errors import UserError
 from arcray.retrieval.embeddings import open_embeddings
 from arcray.retrieval.narrowing import Narrowing, matching, parse_where
+from arcray.retrieval.results import read_results
 from arcray.retrieval.truth import read_truth
 from tests.saved import save_table
 
@@ -40,3 +41,8 @@ def test_a_truth_file_may_have_remarks(tmp_path, capsys):
 def test_a_column_that_may_say_what_counts_is_asked_about(tmp_path, cells):
     with pytest.raises(UserError, match=r"column match, with values.*#usage="):
         read_truth(save_table(tmp_path / "t.csv", PAIRS | {"match": cells}))
+
+
+def test_confidences_may_have_a_decimal_comma(tmp_path):
+    (tmp_path / "r.csv").write_text("id;label;confidence\nq1;mug;0,125\nq2;mug;12,5\n")
+    assert read_results(tmp_path / "r.csv").confidence.tolist() == [0.125, 12.5]
