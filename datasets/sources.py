@@ -50,6 +50,12 @@ def open_sets(specs: PathLike | Sequence[PathLike], seed: int, *, training: bool
     return sets
 
 
+def show_notes(sets: Sequence[Data]) -> Sequence[Data]:
+    """Print how these sets were read, and return them."""
+    Remarks([note for each in sets for note in each.notes]).show()
+    return sets
+
+
 def read_data(source: Source, seed: int) -> Data:
     """The data set at `source`, with `notes` on how it was read. Doubt about its labels raises UserError."""
     data = _read_layout(source, seed)
@@ -142,7 +148,7 @@ def _part(source: Source, part: str) -> pa.Table:
     data = read_data(source, NO_DRAW)
     if not (images := {"train": data.train, "query": data.queries, "gallery": data.gallery}[part]):
         raise UserError(f"{source.path} has no {part} photos of its own. Remove #{part} to take every photo.")
-    Remarks(list(data.notes)).show()
+    show_notes([data])
     return images
 
 
