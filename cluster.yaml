@@ -22,11 +22,14 @@ file_mounts:
   ~/arcray/spot_notice.py: ./deploy/spot_notice.py
 
 setup_commands:
-  # Triton compiles against Python's headers.
+  # Triton needs gcc and Python's headers. uv brings the Python that arcray needs, with its headers.
   - &system >-
     sudo apt-get update &&
-    sudo apt-get -o DPkg::Lock::Timeout=600 install -y gcc python3-dev python3-venv
-  - &python python3 -m venv ~/arcray/env && ~/arcray/env/bin/pip install uv
+    sudo apt-get -o DPkg::Lock::Timeout=600 install -y gcc python3-venv
+  - &python >-
+    python3 -m venv ~/arcray/uv && ~/arcray/uv/bin/pip install uv &&
+    ~/arcray/uv/bin/uv venv --allow-existing --python 3.14 ~/arcray/env &&
+    ln -sf ~/arcray/uv/bin/uv ~/arcray/env/bin/uv
   - &path grep -q arcray/env ~/.bashrc || echo 'source ~/arcray/env/bin/activate' >> ~/.bashrc
   - &packages uv pip install --constraint ~/arcray/constraints.txt --requirement ~/arcray/pyproject.toml boto3
 head_setup_commands: []

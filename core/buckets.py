@@ -84,7 +84,7 @@ def _client(scheme: str, bucket: str, variables: tuple[tuple[str, str], ...]) ->
     )
 
 
-def request(scheme: str, key: str, action: Callable[[Any], _R]) -> _R:
+def request[R](scheme: str, key: str, action: Callable[[Any], R]) -> R:
     """`action(filesystem)`, repeated while the storage does not answer. `key` starts with the bucket.
 
     Raises FileNotFoundError only when the bucket says so, UserError when it refuses, and otherwise StorageError.
@@ -158,7 +158,7 @@ def require_bucket(scheme: str, bucket: str) -> None:
         raise _no_bucket(scheme, bucket)
 
 
-def concurrently(action: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+def concurrently[T, R](action: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`action` on each item, in order of the items. A request spends its time waiting, so many run at once."""
     gone = threading.Event()
     with ThreadPoolExecutor(

@@ -67,7 +67,7 @@ class _Stored:
     orientation: int
 
 
-def each_image(paths: Sequence[str], use: Callable[[bytes, Box | None], T]) -> Iterator[T | BadImage]:
+def each_image[T](paths: Sequence[str], use: Callable[[bytes, Box | None], T]) -> Iterator[T | BadImage]:
     """What `use` makes of the bytes and box of each image, or why it is bad."""
     # Once glibc has freed a block this large, it keeps smaller ones for reuse instead of faulting each in afresh.
     np.empty(_LARGEST_KEPT_BYTES, np.uint8)

@@ -93,7 +93,7 @@ def image_findings(manifest: pa.Table, reasons: Mapping[int, str], marks: NDArra
     readable[list(reasons)] = False
     same = identical(marks)
     told: set[tuple[str, int]] = set()
-    for suffix, groups in (("", same), ("_alike", alike(marks, same))):
+    for suffix, groups in (("", same), ("_alike", alike(marks, same, labels))):
         pairs = {
             "two_labels": _other_label(groups, labels, np.flatnonzero(readable & (labels >= 0))),
             "leak": _partners(groups, np.flatnonzero(readable & query), np.flatnonzero(readable & train)),

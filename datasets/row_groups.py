@@ -28,6 +28,12 @@ _LEAST_BYTES = 2**21  # what a file counts as, which bounds their number
 _OFFSET = np.dtype("<i8")
 
 
+def file_version(file: Location) -> tuple[int, ...]:
+    """What changes when a file is replaced. On a disk its ctime does so even if its size and mtime are kept."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns if isinstance(status, os.stat_result) else 0
+
+
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "arcray" / name
 
@@ -43,14 +49,13 @@ class RowGroups:
     """Serves one batch of reads, during which the files are taken not to change."""
 
     def __init__(self) -> None:
-        self._versions: dict[str, tuple[int, int]] = {}
+        self._versions: dict[str, tuple[int, ...]] = {}
         self._trimmed = False
 
     def read(self, file: str, cells: Sequence[Cell]) -> list[bytes | BadImage]:
         """The values of cells that share a row group and a column."""
         if file not in self._versions:
-            status = locate(file).stat()
-            self._versions[file] = status.st_size, status.st_mtime_ns
+            self._versions[file] = file_version(locate(file))
         (group, _, column), rows = cells[0], [cell.row for cell in cells]
         unpacked = cache_folder("row-groups") / fingerprint(file, self._versions[file], group, column)
         if (found := _cached(unpacked, rows)) is not None:

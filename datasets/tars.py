@@ -25,7 +25,7 @@ from arcray.datasets.folders import SIGNATURE_BYTES, has_signature
 from arcray.datasets.labels import folders_of, last_part
 from arcray.datasets.references import at_fault, in_span
 from arcray.datasets.remarks import Remarks
-from arcray.datasets.row_groups import cache_folder, read_parquet, trim_cache
+from arcray.datasets.row_groups import cache_folder, file_version, read_parquet, trim_cache
 from arcray.datasets.side_labels import SideLabels, side_tables
 from arcray.datasets.sidecars import LABEL_SUFFIXES, SIDECAR_BYTES, label_fields, label_in, sample_key, sidecar_labels
 from arcray.datasets.splits import SPLIT_NAMES
@@ -46,9 +46,8 @@ def list_tar(shard: Location, options: Mapping[str, str], remarks: Remarks) -> p
 
     With the option `label`, labels come from that field of each sample's `.json`, and with `folders` from folders.
     """
-    status = shard.stat()
     choices = options.get("label"), "folders" in options
-    kept = cache_folder("tars") / fingerprint(_LISTING_VERSION, str(shard), status.st_size, status.st_mtime_ns, choices)
+    kept = cache_folder("tars") / fingerprint(_LISTING_VERSION, str(shard), file_version(shard), choices)
     try:
         table = read_parquet(kept)
     except (OSError, pa.ArrowInvalid):

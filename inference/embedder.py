@@ -175,9 +175,9 @@ def open_model(model: PathLike, *, size: int | None = None, scales: Sequence[flo
     return Embedder(read_descriptor(folder, size, scales), read_record(folder / RECORD, "model")["rerank"])
 
 
-def untrained(config: Model, size: int) -> Embedder:
+def untrained(config: Model, size: int, scales: Sequence[float] = (1.0,)) -> Embedder:
     """A recipe's backbone before training, with its own pooling, at the accepted size nearest to `size`."""
-    return Embedder(Leaf(bare_network(config, size)))
+    return Embedder(multi_scale(bare_network(config, size), None, scales))
 
 
 def from_network(network: Network, *, scales: Sequence[float] = (1.0,)) -> Embedder:

@@ -43,7 +43,7 @@ def compiled_forms(device: torch.device, *, half_precision: bool) -> list[Form]:
     return ["kernels", "compile"] if half_precision and has_kernels(device) else ["compile"]
 
 
-def twin(module: M) -> M:
+def twin[M: nn.Module](module: M) -> M:
     """A copy whose layers can be replaced, and whose parameters and buffers are the original's own."""
     shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     return copy.deepcopy(module, shared)

@@ -43,7 +43,7 @@ def copy_from_first(values: list[Tensor]) -> None:
             dist.broadcast(value, 0)
 
 
-def gather_objects(value: T) -> list[T]:
+def gather_objects[T](value: T) -> list[T]:
     """Every worker's `value`, by rank."""
     values = [value] * world_size()
     if world_size() > 1:
@@ -51,7 +51,7 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
-def gather_to_first(value: T) -> list[T]:
+def gather_to_first[T](value: T) -> list[T]:
     """On the first worker, every worker's `value`; on the others, nothing."""
     values = [value] * world_size() if rank() == 0 else []
     if world_size() > 1:
@@ -67,7 +67,7 @@ def gather_arrays(array: NDArray[Any], *, to_all: bool = False) -> list[NDArray[
     return [np.concatenate(parts) for parts in zip(*received, strict=True)]
 
 
-def on_first(work: Callable[[], T]) -> T | None:
+def on_first[T](work: Callable[[], T]) -> T | None:
     """Run `work` on the first worker alone. The others wait in short collectives, so its length meets no timeout."""
     if world_size() == 1:
         return work()

@@ -26,7 +26,7 @@ _FORM = re.compile(rf"{PREFIX}(\w+(?:\.\w+)*):(\w+)")
 _MARK = "arcray.backbone"
 
 
-def backbone(factory: F) -> F:
+def backbone[F: Callable[..., Any]](factory: F) -> F:
     """Lets recipes and stored models name this top-level `nn.Module` class, or a function that returns a module."""
     return factory
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from arcray.core.compute import DEFAULT_WAIT, Compute
 from arcray.core.errors import UserError
 from arcray.core.progress import bar
+from arcray.core.receipts import check_replaceable, receipted_file
 from arcray.core.sheets import write_skipped
 from arcray.core.storage import PathLike, locate
 from arcray.core.tables import spelling
@@ -29,12 +30,8 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
         raise UserError(f"--seed is {seed}; it must be 0 or more.")
     if sheet is not None and sheet.suffix.lower() != ".csv":
         raise UserError(f"--out is {sheet}; it must be a .csv file.")
-    if (
-        sheet is not None
-        and sheet.exists()
-        and not (sheet.is_file() and sheet.read_bytes().startswith(b"id,reason\r\n"))
-    ):
-        raise UserError(f"{sheet} exists, and is not an earlier report. Choose another --out.")
+    if sheet is not None:
+        check_replaceable(sheet)
     with collecting_repeats() as repeated, keeping_empty_boxes():
         source = open_any(data, seed)
     manifest, notes, findings = source.manifest, source.notes, []
@@ -61,7 +58,8 @@ def check(data: PathLike, *, out: PathLike | None = None, seed: int = 0, wait: f
     readable[list(reasons)] = False
     findings += _unmatched(source, manifest.filter(readable))
     if sheet is not None:
-        write_skipped(sheet, ((each.id, f"{each.kind} in {each.split}: {each.detail}") for each in findings))
+        with receipted_file(sheet) as draft:
+            write_skipped(draft, ((each.id, f"{each.kind} in {each.split}: {each.detail}") for each in findings))
     sizes = class_sizes(splits.get("train", manifest)["label"])
     return Report({split: counts(images) for split, images in splits.items()}, sizes, findings, notes)
 

@@ -92,8 +92,9 @@ def _measure(
     model = open_model(folder.model, scales=recipe.search.scales)
     before = None
     if recipe.stages and recipe.search.score_untrained:
+        size = list(recipe.stages.values())[-1 if recipe.model.cnn is None else 0].size
         with seeded(recipe.seed):
-            before = untrained(recipe.model, list(recipe.stages.values())[-1 if recipe.model.cnn is None else 0].size)
+            before = untrained(recipe.model, size, recipe.search.scales)
     scores = evaluate(recipe, domains, model, before, compute, allow_removal=allow_removal)
     if len(domains) == 1:
         return scores[0]

@@ -258,9 +258,9 @@ class Runtime(Section):
     """How the work is done. These may change when a run is continued."""
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 where the device has it, except that CNNs train in fp32 on CPUs and embed in fp16 on GPUs."""
+    """`auto` is [half precision](gpus.md#precision) where it is safe and pays. `fp32` also turns off TF32."""
     compile: Literal["auto", "always", "never"] = "auto"
-    """`auto` compiles a stage on GPUs if it is long enough to repay the wait."""
+    """`auto` [compiles](gpus.md#fast-paths) a stage on GPUs if it is long enough to repay the wait."""
     checkpoint_minutes: Positive = 10.0
     """Time between checkpoints within an epoch. One is also written when each epoch ends."""
     restarts: Annotated[int, Field(ge=0)] = 3

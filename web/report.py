@@ -96,7 +96,7 @@ def write_report(run: Run, out: Location) -> None:
     )
 
 
-def _in_turn(lists: Iterable[Sequence[_T]]) -> Iterator[_T]:
+def _in_turn[T](lists: Iterable[Sequence[T]]) -> Iterator[T]:
     """One from each list in turn, so that under a cap no list crowds out the others."""
     return (item for turn in zip_longest(*lists) for item in turn if item is not None)
 

@@ -105,7 +105,7 @@ class Service:
         return row
 
 
-async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+async def _on[T](threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(threads.submit(work))
 
 

@@ -127,6 +127,7 @@ def test_gallery_photos_are_encoded_anew_and_reached_by_id_only(model, tmp_path)
         (bytes(500_001), {}, 413, "0.5 MB"),
         (bytes(600_000), {}, 413, "0.5 MB"),
         (png(Image.new("1", (9000, 8000))), {}, 413, "9000 x 8000 pixels"),
+        (png(Image.new("1", (1, 5_000_000))), {}, 400, "pixels a side"),
         (None, {"k": 3}, 400, "either a file"),
         (None, {"id": "absent"}, 404, "no image with the id"),
         (None, {"file": "photo.jpg"}, 400, "file: "),
