@@ -100,7 +100,7 @@ def _jpeg_decoding(device: torch.device) -> str:
         raise NotHere("only a GPU decodes in the CPUs' place")
     photo, decoder = Image.fromarray(sample_images(1, 800)[0, :600]), DeviceDecoder((224,), device)
     with tempfile.TemporaryDirectory() as folder:
-        paths = []
+        paths: list[str] = []
         for subsampling in ("4:2:0", "4:2:2", "4:4:4"):
             paths.append(str(Path(folder, f"{len(paths)}.jpg")))
             photo.save(paths[-1], subsampling=subsampling)

@@ -47,9 +47,10 @@ SIZES = {
 }
 
 
-def _require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise AssertionError(otherwise)
+def _find(pattern: str, output: str, otherwise: str) -> re.Match[str]:
+    found = re.search(pattern, output)
+    assert found, otherwise
+    return found
 
 
 def _start(*words: object) -> "subprocess.Popen[str]":
@@ -63,7 +64,7 @@ def _output(process: "subprocess.Popen[str]") -> str:
     for line in process.stdout or ():
         print(f"{time.monotonic() - started:4.0f} s  {line}", end="")
         lines.append(line)
-    _require(not process.wait(), "".join(lines[-1:]).strip())
+    assert not process.wait(), "".join(lines[-1:]).strip()
     return "".join(lines)
 
 
@@ -87,18 +88,17 @@ def whole_run(sizes: Sizes, folder: Path) -> str:
         runtime=Runtime(compile="always", restarts=0),
     )
     output, run = _output(_start_recipe("run", recipe, folder, sizes)), folder / "run"
-    form = re.search(r"Training runs on (.*?), .* in ([\d.]+ s)", output)
-    _require(form, "the stage was not compiled")
+    form = _find(r"Training runs on (.*?), .* in ([\d.]+ s)", output, "the stage was not compiled")
     losses = _losses(run)
-    _require(losses[-1] < losses[0], f"the loss did not fall: {losses}")
+    assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
     queries, gallery = (open_embeddings(run / "embeddings" / name) for name in ("queries", "gallery"))
     plain = arcray.load(run, precision="fp32").embed(sorted((DEMO_PHOTOS / "test").glob("*/*.jpg"))[:8])
     cosine = (plain @ queries.read().T).max(1).min()
-    _require(cosine > 0.98, f"a stored vector has a cosine of {cosine:.3f} to fp32's")
+    assert cosine > 0.98, f"a stored vector has a cosine of {cosine:.3f} to fp32's"
     results = next(filter(Path.exists, [run / "results-before-rerank.parquet", run / "results.parquet"]))
     scores = pq.read_table(results)["score"].to_numpy().reshape(queries.count, -1)
     wanted = -np.sort(-queries.read() @ gallery.read().T)[:, : scores.shape[1]]
-    _require(np.allclose(scores, wanted, atol=1e-4), "the ranking is not brute force's")
+    assert np.allclose(scores, wanted, atol=1e-4), "the ranking is not brute force's"
     searched = "CPUs" if sizes.device == "cpu" or "Searching on CPUs" in output else "GPU"
     return (
         f"trained on {form[1]} (checked in {form[2]}), loss {losses[0]:.2f} to {losses[-1]:.2f}; "
@@ -110,7 +110,7 @@ def doctor(sizes: Sizes, folder: Path) -> str:
     checks = arcray.doctor().checks
     print(*checks, sep="\n")
     failed = [f"{check.name}: {check.detail}" for check in checks if check.status == "failed"]
-    _require(not failed, "; ".join(failed))
+    assert not failed, "; ".join(failed)
     return f"{sum(check.status == 'passed' for check in checks)} of {len(checks)} checks apply here, and all agree"
 
 
@@ -131,10 +131,9 @@ def killed_worker(sizes: Sizes, folder: Path) -> str:
         time.sleep(0.05)
     if job.poll() is None and (worker := _training_worker(job.pid)):
         worker.kill()
-    resumed = re.search(r"continues from (step [\d,]+ of [\d,]+)\.", _output(job))
-    _require(resumed, "no worker was killed, or training did not go on from its checkpoint")
+    resumed = _find(r"continues from (step [\d,]+ of [\d,]+)\.", _output(job), "it did not go on from a checkpoint")
     losses = _losses(folder / "run")
-    _require(len(losses) == stage.epochs and losses[-1] < losses[0], f"the epochs' losses are {losses}")
+    assert len(losses) == stage.epochs and losses[-1] < losses[0], f"the epochs' losses are {losses}"
     return f"went on from {resumed[1]}, loss {losses[0]:.2f} to {losses[-1]:.2f}"
 
 
@@ -152,7 +151,8 @@ def full_size_embedding(sizes: Sizes, folder: Path) -> str:
     return f"{sizes.dolg.backbone} with DOLG at {sizes.embedding.size} px agrees with fp32"
 
 
-def _share_of(bare: float, sustained: float) -> str:
+def _share_of(bare: float, sustained: float | None) -> str:
+    assert sustained is not None
     share = sustained / bare
     goal = f"{'meets' if share >= LEAST_SUSTAINED else 'misses'} the goal of {LEAST_SUSTAINED:.0%}"
     return f"{sustained:,.0f} of the bare {bare:,.0f} images/s, or {share:.0%}, which {goal}"

@@ -10,12 +10,9 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from arcray.core.errors import ArcrayError, UserError
-
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 
 _thread = threading.local()
 _THREADS = 32

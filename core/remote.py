@@ -9,11 +9,9 @@ import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from arcray.core.buckets import StorageError, concurrently, request, require_bucket
-
-_R = TypeVar("_R")
 
 LOCK = ".lock"
 UNFINISHED = ".unfinished"
@@ -214,7 +212,7 @@ class Remote:
             folder: token for folder, token in {**(self._claims or {}), **held}.items() if self.is_relative_to(folder)
         }
 
-    def _request(self, action: Callable[[Any], _R]) -> _R:
+    def _request[R](self, action: Callable[[Any], R]) -> R:
         return request(self.scheme, self.key, action)
 
     def _change(self, action: Callable[[Any], object]) -> None:

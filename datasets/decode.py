@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -20,8 +20,6 @@ from arcray.datasets.references import BadImage as BadImage
 from arcray.datasets.references import Box, parse
 from arcray.datasets.resize import Pixels as Pixels
 from arcray.datasets.resize import resize
-
-T = TypeVar("T")
 
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow refuses a file itself
 MAX_JPEG_PIXELS = 400_000_000  # a JPEG is reduced as it is decoded, and phones take 200 megapixels

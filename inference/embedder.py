@@ -99,8 +99,8 @@ class Embedder:
         with torch.inference_mode():
             runner = self._runner_for(pixels, count)
             vectors = self._run(runner, pixels, count)
-            overflowed = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
-            if len(overflowed) and runner.descriptor is not self.descriptor:
+            overflowed = np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()
+            if overflowed and runner.descriptor is not self.descriptor:
                 again = {size: pixels[size][overflowed] for size in self.sizes}
                 vectors[overflowed] = self._run(Runner(self.descriptor), again, len(overflowed))
         return vectors

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.jit._serialization import load, save  # torch 2.16 has them under no public name
+from torch.jit._trace import trace
 from torch.overrides import TorchFunctionMode
 
 from arcray.core.errors import UserError
@@ -30,7 +32,7 @@ def export_guie(embedder: Embedder, out_zip: Location) -> None:
     with recording("guie"):
         # TorchScript is deprecated, but it is the format. Shapes after the resize are constant, as tracing assumes.
         saved = _trace(AnySize(embedder))
-        check_export(torch.jit.load(io.BytesIO(saved)), embedder)
+        check_export(load(io.BytesIO(saved)), embedder)
     with atomic_file(out_zip) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr(_MEMBER, saved)
 
@@ -68,6 +70,6 @@ def _pad(tensor: Tensor, pad: Sequence[int], mode: str = "constant", value: floa
 def _trace(model: AnySize) -> bytes:
     file = io.BytesIO()
     with _OldOperators():
-        traced = torch.jit.trace(model, torch.zeros(EXAMPLE_SHAPE, dtype=torch.uint8), check_trace=False)
-    torch.jit.save(traced, file)
+        traced = trace(model, torch.zeros(EXAMPLE_SHAPE, dtype=torch.uint8), check_trace=False)
+    save(traced, file)
     return file.getvalue()

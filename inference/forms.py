@@ -47,6 +47,7 @@ class Runner:
         return vectors
 
 
+@torch.inference_mode(False)  # so that the weights that it makes are ordinary tensors
 def _in_form(plain: Descriptor, form: Form, device: torch.device, precision: Precision) -> Runner:
     fast = twin(plain)
     for leaf in leaves(fast):

@@ -7,7 +7,7 @@ takes minutes. torch and Triton keep that code on disk, for later stages, trials
 
 import copy
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from timm.layers.drop import DropPath
@@ -18,8 +18,6 @@ from arcray.core.toolchain import builds_for_cpu, builds_for_gpu
 from arcray.models.backbone import repeated_blocks
 from arcray.models.folding import fold_batch_norm
 from arcray.models.network import Network
-
-M = TypeVar("M", bound=nn.Module)
 
 # An ensemble's blocks have many shapes, and past this limit torch would quietly stop compiling.
 _MOST_VERSIONS = 256
@@ -108,4 +106,4 @@ def _compile(network: Network, *, but: set[nn.Module]) -> None:
     blocks = [block for part in network.parts().values() for block in repeated_blocks(part) if block not in but]
     for module in (network.normalise, *blocks, network.pooling):
         # Only `forward`, so that hooks run outside the compiled code.
-        module.forward = torch.compile(module.forward, dynamic=False)  # type: ignore[method-assign]
+        module.forward = torch.compile(module.forward, dynamic=False)

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-
-T = TypeVar("T")
 
 _GATHERED_BYTES = 2**26  # from all workers at once; under NCCL they pass through the GPU
 _HEARTBEAT_SECONDS = 5.0

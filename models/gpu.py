@@ -38,7 +38,7 @@ def _wheel_advice(capability: tuple[int, int]) -> str:
     return "Install the wheels of torch and torchvision for CUDA 13 (+cu130) or later"
 
 
-def gpu_problem(indices: Sequence[int] | None = None) -> str | None:
+def gpu_problem(indices: Sequence[int | None] | None = None) -> str | None:
     """Why PyTorch cannot compute on these GPUs (by default, all), with the fix. It starts CUDA in this process."""
     with warnings.catch_warnings(action="ignore"):  # PyTorch's own, about the same
         if not torch.cuda.is_available():
@@ -53,7 +53,7 @@ def gpu_problem(indices: Sequence[int] | None = None) -> str | None:
                     f"{', '.join(built)}. {_wheel_advice(capability)}"
                 )
             try:
-                torch.ones(8, device=torch.device("cuda", index)).sum().item()
+                torch.ones(8, device="cuda" if index is None else f"cuda:{index}").sum().item()
             except RuntimeError as error:
                 return f"A small sum on the {name} failed ({describe_failure(error)}). Check `nvidia-smi`"
     return None
@@ -67,7 +67,7 @@ def _refuse(problem: str | None) -> None:
 def check_device(device: torch.device) -> None:
     """Raise UserError if this process cannot compute on `device`."""
     if device.type == "cuda":
-        _refuse(gpu_problem([device.index or 0]))
+        _refuse(gpu_problem([device.index]))
 
 
 @cache

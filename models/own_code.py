@@ -13,13 +13,11 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from arcray.core.errors import UserError
 from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import Location
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 PREFIX = "python:"
 _FORM = re.compile(rf"{PREFIX}(\w+(?:\.\w+)*):(\w+)")

@@ -75,7 +75,7 @@ def embed_sets(
             for folder, table in sets.items()
         ]
         sources = [
-            ImageBlocks(table["path"], writer.pending, embedder.sizes)
+            ImageBlocks(table["path"], writer.pending.astype("int64"), embedder.sizes)
             for table, writer in zip(sets.values(), writers, strict=True)
         ]
         if any(map(len, sources)):

@@ -63,7 +63,7 @@ class _Counting(ray.data.Datasource):
     """Block numbers, a span to a read task. Ray Data cuts each span into the single blocks that it is asked for."""
 
     def __init__(self, numbers: range) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._spans = [numbers[first : first + _SPAN_BLOCKS] for first in range(0, len(numbers), _SPAN_BLOCKS)]
 
     def estimate_inmemory_data_size(self) -> None:
@@ -83,12 +83,13 @@ def _numbered(numbers: range) -> ray.data.Dataset:
         return ray.data.from_items(list(numbers), override_num_blocks=len(numbers))
     spans = math.ceil(len(numbers) / _SPAN_BLOCKS)
     counters = math.ceil(ray.cluster_resources().get("CPU", 1) / _CPUS_FOR_A_COUNTER)
-    return ray.data.read_datasource(
+    counted: ray.data.Dataset = ray.data.read_datasource(
         _Counting(numbers),
         override_num_blocks=spans * _SPAN_BLOCKS,
         num_cpus=0,
         compute=ray.data.TaskPoolStrategy(size=counters),
     )
+    return counted
 
 
 def decoded(sources: Sequence[Blocks], numbers: range, *, consumers: int = 1) -> ray.data.Dataset:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import count, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -20,8 +20,6 @@ from arcray.retrieval.engine import check_faiss
 from arcray.retrieval.hosted import HostedShards
 from arcray.retrieval.shard import Shard, Shards
 from arcray.retrieval.vectors import budget_bytes
-
-T = TypeVar("T")
 
 _MIN_ACTOR_BYTES = 2**28  # below this, another actor costs more to start than it saves
 _RESTARTS = 3
@@ -40,7 +38,7 @@ class _Host:
         self._notices: list[str] = []
         self._shards = HostedShards(shards, tell=self._notices.append, **options)
 
-    def each(self, call: tuple[Callable[..., T], tuple[Any, ...], dict[str, Any]]) -> tuple[list[T], list[str]]:
+    def each[T](self, call: tuple[Callable[..., T], tuple[Any, ...], dict[str, Any]]) -> tuple[list[T], list[str]]:
         """The shards' answers, and all that they have had to tell the user."""
         return self._shards.each(call[0], *call[1], **call[2]), self._notices
 
@@ -73,7 +71,7 @@ class ActorShards:
             if actor is not None:
                 ray.kill(actor)
 
-    def each(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+    def each[T](self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         call = ray.put((method, args, kwargs))  # one copy in the object store serves every actor
         if method is Shard.load:
             self._state = []

@@ -34,7 +34,8 @@ class HalfEngine:
         self._rounding, step = 0.0, max(1, 2**18 // gallery.shape[1])
         for rough, exact in zip(self._rough.split(step), torch.from_numpy(gallery).split(step), strict=True):
             self._rounding = max(self._rounding, float((exact - rough.copy_(exact)).norm(dim=1).max()))
-        self._sampled = np.random.default_rng(0).choice(len(gallery), len(gallery) // _ROWS_PER_SAMPLE, replace=False)
+        sampled = np.random.default_rng(0).choice(len(gallery), len(gallery) // _ROWS_PER_SAMPLE, replace=False)
+        self._sampled = torch.from_numpy(sampled)
         self._sample = self._rough[self._sampled]
         self._scores = torch.empty(0, dtype=torch.bfloat16)
 

@@ -84,7 +84,7 @@ class CpuIndex:
     def _best_of_own_class(self, extended: Floats, labels: Ints, k: int, rescore: Rescore) -> Ranking:
         sizes = self._classes.sizes(labels)
         rows, present = self._classes.first(labels, min(k, int(sizes.max())))
-        for label in np.unique(labels[sizes > k]):
+        for label in np.unique(labels[sizes > k]).tolist():
             asking, members = np.flatnonzero(labels == label), np.sort(self._classes.members(label))
             rows[asking] = self._top_among(members, extended, asking, k, rescore)
         return Ranking(rows, np.where(present, rescore(np.arange(len(labels)), rows), np.float32(-np.inf)))
@@ -155,7 +155,8 @@ class CpuIndex:
         return best
 
     def _cosines(self, queries: Floats, rows: Ints) -> Floats:
-        pairs, cosines = np.arange(rows.size), np.empty(rows.size, np.float32)
+        pairs: Ints = np.arange(rows.size)
+        cosines = np.empty(rows.size, np.float32)
         if queries.shape[1] >= _LONG_VECTOR and rows.size > len(self._matrix):  # each row is then fetched once
             pairs = np.sort(rows.ravel() << 32 | pairs) & 2**32 - 1
         cosines[pairs] = products(_extend(queries, 0.0), pairs // max(1, rows.shape[1]), self._matrix, rows.take(pairs))

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Protocol
 
 from arcray.core.errors import ArcrayError
 from arcray.core.fast_paths import describe_failure, fast_paths_on, step_down_notice
@@ -22,9 +22,6 @@ from arcray.retrieval.engine import FaissEngine
 from arcray.retrieval.ranking import Ranking, merge_slices
 from arcray.retrieval.rerank import Votes
 from arcray.retrieval.vectors import VectorSource
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 Search = Callable[[Floats, int], Ranking]
 Approximate = Callable[[VectorSource], Search | None]
@@ -127,7 +124,7 @@ class Shard:
         self._slices.reverse()  # the next search starts with the slice that is held
         return best[0] if best else Ranking.empty(queries)
 
-    def _or_plainly(self, work: Callable[[], T]) -> T:
+    def _or_plainly[T](self, work: Callable[[], T]) -> T:
         """Do `work`, and if a fast path fails in it, do it again without any."""
         try:
             return work()
@@ -160,7 +157,7 @@ class Shards(Protocol):
 
     count: int
 
-    def each(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+    def each[**P, T](self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Call a method of `Shard` on all of them."""
 
 
@@ -185,7 +182,7 @@ class LocalShards:
     def _approximate(self, index: int) -> Approximate | None:
         return None
 
-    def each(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+    def each[T](self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         return [method(shard, *args, **kwargs) for shard in self._shards]
 
     def close(self) -> None:

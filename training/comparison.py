@@ -4,6 +4,7 @@ Blocks are compared one at a time, each on its real input, since a whole network
 A result may be a few times as far from the fp32 one as the plain block's own result is.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -95,7 +96,7 @@ def _gradients(outputs: list[Tensor], sources: Mapping[str, Tensor]) -> dict[str
 
 
 def _rms(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float32)) / max(tensor.numel(), 1) ** 0.5
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float32)) / math.sqrt(max(tensor.numel(), 1))
 
 
 def check_results(where: str, fast: Results, plain: Results, exact: Results) -> float:
@@ -168,7 +169,7 @@ def block_pairs(fast: Network, plain: Network, forward: Callable[[], Tensor], dt
     try:
         embeddings = forward()
         if embeddings.requires_grad:
-            embeddings.sum().backward()  # type: ignore[no-untyped-call]
+            embeddings.sum().backward()
     finally:
         fast.zero_grad()
         for hook in hooks:
@@ -184,5 +185,5 @@ def head_pair(head: MarginHead, fast: Callable[..., Tensor], images: int, *, thr
     device, classes, dim = head.active.device, len(head.active), head.active.shape[2]
     unit = F.normalize(torch.randn(images, dim, device=device)).requires_grad_(through)
     numbers = torch.arange(images, device=device)
-    inputs = (unit, numbers % classes, numbers % 4 < 3), {}
+    inputs: Inputs = (unit, numbers % classes, numbers % 4 < 3), {}
     return Pair("the margin head", fast, partial(MarginHead.shard_terms, head), head, inputs, None)

@@ -35,7 +35,7 @@ def find_leaks(
     if len(photos) < total:
         say("The data is large, so copies of queries are looked for among their first results and their own labels.")
     files, paths = encode(photos["path"])  # the gallery may be the queries, or the training photos
-    original = originals(read_marks(pa.chunked_array([paths]))[files], encode(photos["label"])[0])
+    original = originals(read_marks(pa.chunked_array([paths]))[files], encode(photos["label"])[0].astype(np.int64))
 
     ids = text(photos["id"])
     asked = np.flatnonzero(roles == _QUERY)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from markupsafe import escape
@@ -35,7 +35,6 @@ REPORT = "report.html"
 MAX_SKIPPED, MAX_SKIPPED_BYTES = 2000, 1_000_000
 
 _BINS, _OPEN_CLASSES = 20, 10
-_T = TypeVar("_T")
 
 
 def refresh_report(folder: Location) -> None:

@@ -140,8 +140,10 @@ class _Examination:
         found.class_values = mean[present]
         worst = np.lexsort((-sizes[present], mean[present]))[:MAX_CLASSES]
         found.classes = [
-            ClassScore(search, classes.names[n].as_py(), sizes[n], mean[n], recall[n], before[n], self._query(row))
-            for n, row in zip(present[worst].tolist(), np.flatnonzero(truth.scored)[samples[worst]], strict=True)
+            ClassScore(search, classes.names[n].as_py(), int(sizes[n]), mean[n], recall[n], before[n], self._query(row))
+            for n, row in zip(
+                present[worst].tolist(), np.flatnonzero(truth.scored)[samples[worst]].tolist(), strict=True
+            )
         ]
         found.confusions = list(self._confusions(near[first][~right], classes, sizes))
         chosen = _chosen(answered[np.argsort(values[answered], kind="stable")], classes)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +18,6 @@ from arcray.retrieval.gallery import Gallery
 from arcray.retrieval.narrowing import parse_where
 from arcray.web.serve_forms import Example, Info, Match, Matches, Recognised, SearchForm
 from arcray.web.serve_photos import Thumbnails, Upload
-
-T = TypeVar("T")
 
 _DECODERS = 4  # bounds the memory that photos take
 _EXAMPLES = 24
@@ -94,7 +91,7 @@ class Service:
         """Without the gallery's place on this machine."""
         return message.replace(str(self._gallery.path), "The gallery")
 
-    async def _with_vector(self, upload: Upload, use: Callable[[Floats], T]) -> T:
+    async def _with_vector[T](self, upload: Upload, use: Callable[[Floats], T]) -> T:
         pixels = await _on(self._decoders, lambda: upload.resized(self._model.sizes))
         return await _on(self._worker, lambda: use(self._model.embed_resized([pixels])))
 

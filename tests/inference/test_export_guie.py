@@ -18,7 +18,7 @@ from tests.models.tiny import CLIP, CNN, make
 HOST = """
 import sys, numpy, torch
 sys.modules.update(arcray=None, timm=None, open_clip=None)
-model = torch.jit.load("saved_model.pt")
+model = torch.jit._serialization.load("saved_model.pt")
 too_new = {"aten::scaled_dot_product_attention", "aten::gelu", "aten::pad"}
 assert not too_new & {node.kind() for node in model.inlined_graph.nodes()}
 images = [torch.from_numpy(image).permute(2, 0, 1)[None] for image in numpy.load("images.npz").values()]

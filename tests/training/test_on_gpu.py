@@ -27,7 +27,7 @@ NETWORKS = {
     "dolg": (Model(backbone=B0, pooling="dolg", dolg_width=64, neck="linear", dim=16), 128),
     "swin": (Model(backbone=SWIN, pooling="mean", neck="linear", dim=16), 112),
     "vit": (Model(backbone=VIT, pooling="token", neck="linear", dim=16), 160),
-    "clip": (Model(backbone=CLIP, pooling="token", neck="linear", dim=16), 72),
+    "clip": (Model(backbone=CLIP, pretrained=False, pooling="token", neck="linear", dim=16), 72),
 }
 # An optimiser that never updates is 1.0 from the right weights, so a bound must stay well under that.
 LOOSEST_BOUND = 0.5
@@ -37,7 +37,7 @@ def make_step(name, fastest, precision="auto", accumulation=1):
     config, size = NETWORKS[name]
     if name == "clip":
         register_clip()
-    network, stage = sample_network(config, size), Stage(size=size, batch_size=BATCH, optimizer="sgd", lr=1e-6)
+    network, stage = sample_network(config, size), Stage(size=size, batch_size=BATCH, optimizer="sgd", lr=1e-5)
     head = MarginHead(np.arange(1, CLASSES + 1), network.dim, Loss(), batch_size=BATCH, seed=0, device=DEVICE)
     return TrainStep(network, head, stage, Runtime(precision=precision), accumulation=accumulation, fastest=fastest)
 
