@@ -1,7 +1,5 @@
 """The command line. Each command calls the Python function of the same name and prints its result."""
 
-import atexit
-import gc
 import sys
 
 from typer import Typer
@@ -24,7 +22,6 @@ app.add_typer(cli_data.app, name="data")
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    atexit.register(gc.freeze)  # or Python spends over a second on collecting torch's modules
     try:
         check_system()
         app(prog_name="arcray")

@@ -140,7 +140,8 @@ def killed_worker(sizes: Sizes, folder: Path) -> str:
 def tests(words: list[str], sizes: Sizes, folder: Path) -> str:
     # The test suite runs these on CPUs, so a rehearsal only looks for them.
     options = ["--collect-only", "-q"] if sizes.device == "cpu" else ["-v", "--tb=short", "--durations=5"]
-    return _output(_start("pytest", "-p", "no:cacheprovider", *options, *words)).splitlines()[-1].strip("= ")
+    output = _output(_start("pytest", "-p", "no:cacheprovider", *options, *words))
+    return _find(r"\d.* (passed|collected)[^=\n]*", output, "no test ran")[0].strip()
 
 
 def full_size_embedding(sizes: Sizes, folder: Path) -> str:

@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ MAX_JPEG_PIXELS = 400_000_000  # a JPEG is reduced as it is decoded, and phones 
 MAX_SIDE = 65_535  # a JPEG's own limit; the cost of a resize follows the longer side, however few the pixels
 
 _LARGEST_KEPT_BYTES = 31 * 2**20
+_LIFTING_THE_LIMIT = threading.Lock()
 _JPEG_START = b"\xff\xd8\xff"
 _POINTERS = {b"version https://git-lfs": "Git LFS", b"/annex/objects/": "git-annex"}
 _EARLY_END, _FILLER = re.compile("premature end of data segment|marker 0xd9 instead of RST"), 128
@@ -159,7 +161,7 @@ def _open(data: bytes) -> Image.Image:
         raise BadImage("empty")
     image: Image.Image
     if data.startswith(_JPEG_START):
-        image, limit = JpegImagePlugin.JpegImageFile(io.BytesIO(data)), MAX_JPEG_PIXELS
+        image, limit = _open_jpeg(data), MAX_JPEG_PIXELS
     else:
         image, limit = _open_other(data), MAX_PIXELS
     if image.width * image.height > limit:
@@ -167,6 +169,16 @@ def _open(data: bytes) -> Image.Image:
     if max(image.size) > MAX_SIDE:
         raise BadImage(f"over the limit of {MAX_SIDE:,} pixels a side")
     return image
+
+
+def _open_jpeg(data: bytes) -> Image.Image:
+    """Ours is the limit on JPEGs. Pillow's is lower and holds for the whole process, so it is lifted only briefly."""
+    with _LIFTING_THE_LIMIT:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 def _open_other(data: bytes) -> Image.Image:

@@ -108,7 +108,9 @@ def decoded(sources: Sequence[Blocks], numbers: range, *, consumers: int = 1) ->
 
 def mapped(dataset: ray.data.Dataset, work: Any, **options: Any) -> ray.data.Dataset:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`ray_remote_args`")  # retries and restarts have no named parameter yet
+        warnings.filterwarnings(
+            "ignore", "`ray_remote_args"
+        )  # retries, restarts and names have no parameter of their own
         return dataset.map_batches(work, **options)
 
 

@@ -3,8 +3,9 @@
 import math
 import threading
 import time
+import uuid
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -83,7 +84,7 @@ def _batches(
     placement, blocks = as_it_is_now(cluster, 1).place_movable(), sum(map(len, sources))
     most = cluster.place().count if cluster.on_gpu else placement.count  # lost GPUs are taken back when they return
     calls = CALLS_AT_ONCE if cluster.on_gpu else 1
-    pixels = decoded(sources, range(blocks))
+    pixels, pool = decoded(sources, range(blocks)), f"embedder-{uuid.uuid4().hex}"
     pixels.context.wait_for_min_actors_s = math.ceil(cluster.patience)
     vectors = mapped(
         pixels,
@@ -97,12 +98,24 @@ def _batches(
             enable_true_multi_threading=calls > 1,
         ),
         fn_constructor_args=([ray.put(embedder)], cluster.on_gpu, placement.threads, precision, long),
+        ray_remote_args_fn=lambda: {"name": f"{pool}-{uuid.uuid4().hex}"},
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
         max_restarts=0,  # Ray would never give up, and all blocks would wait for an actor whose node is gone
         runtime_env={"env_vars": KEEP_HEAP_ENV | switch_for_workers()},
     )
-    yield from blocks_of(vectors)
+    try:
+        yield from blocks_of(vectors)
+    finally:
+        _kill_actors(pool)
+
+
+def _kill_actors(pool: str) -> None:
+    """Ray Data only drops its handles. An error or a block that still refers to an actor would keep its GPU taken."""
+    for name in ray.util.list_named_actors():
+        if name.startswith(pool):
+            with suppress(ValueError):  # it has ended meanwhile
+                ray.kill(ray.get_actor(name))
 
 
 def _after(source: ImageBlocks, done: int) -> ImageBlocks:

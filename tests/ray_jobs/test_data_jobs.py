@@ -197,7 +197,7 @@ def test_check_lists_repeated_ids_and_spares_the_users_table(folder):
     table = folder / "list.csv"
     table.write_text("id,path,label\n" + "".join(f"{n // 2},train/c000/00{n}.jpg,a\n" for n in range(5)))
     assert [each.id for each in data.check(table).of("duplicate_id")] == ["0", "1"]
-    with pytest.raises(UserError, match="not an earlier report"):
+    with pytest.raises(UserError, match="may be your own"):
         data.check(table, out=table)
 
 

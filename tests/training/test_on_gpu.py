@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 DEVICE = torch.device("cuda", 0)
 BATCH, STEPS, CLASSES = 16, 6, 10
+LOSS = Loss(scale=16.0, sub_centers=1)  # which of several centres is the nearest would turn on rounding
 NETWORKS = {
     "dolg": (Model(backbone=B0, pooling="dolg", dolg_width=64, neck="linear", dim=16), 128),
     "swin": (Model(backbone=SWIN, pooling="mean", neck="linear", dim=16), 112),
@@ -38,7 +39,7 @@ def make_step(name, fastest, precision="auto", accumulation=1):
     if name == "clip":
         register_clip()
     network, stage = sample_network(config, size), Stage(size=size, batch_size=BATCH, optimizer="sgd", lr=1e-5)
-    head = MarginHead(np.arange(1, CLASSES + 1), network.dim, Loss(), batch_size=BATCH, seed=0, device=DEVICE)
+    head = MarginHead(np.arange(1, CLASSES + 1), network.dim, LOSS, batch_size=BATCH, seed=0, device=DEVICE)
     return TrainStep(network, head, stage, Runtime(precision=precision), accumulation=accumulation, fastest=fastest)
 
 
