@@ -118,6 +118,7 @@ def _configure(context: ray.data.DataContext, task_cpus: float, consumers: int) 
     context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = None  # blocks are sized already, and splitting one would split a step
     context.execution_options.preserve_order = True
+    context.raise_original_map_exception = True  # or only its text would reach the driver
     context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _Pace, _Thrift]
     context.set_config(_SHARING, ({"CPU": task_cpus}, consumers))
     resources = ray.cluster_resources()
@@ -147,11 +148,13 @@ def stream(blocks: Blocks, *, consumers: int = 1) -> Iterator[Block]:
         yield from blocks_of(decoded([blocks], numbers[first : first + _LISTED_BLOCKS], consumers=consumers))
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """`error`, and what Ray wrapped in it on its way from a worker, from the outside in."""
+    inner = getattr(error, "cause", None) or error.__cause__
+    return [error, *(causes(inner) if inner else ())]
+
+
 def explained(error: BaseException) -> BaseException:
-    """The error of ours that Ray wrapped on its way from a worker, or `error` itself."""
-    inner: BaseException | None = error
-    while inner is not None:
-        if isinstance(inner, ArcrayError) and not isinstance(inner, ray.exceptions.RayError):
-            return inner
-        inner = getattr(inner, "cause", None) or inner.__cause__
-    return error
+    """The error of ours that Ray wrapped, or `error` itself."""
+    unwrapped = (each for each in causes(error) if not isinstance(each, ray.exceptions.RayError))
+    return next((each for each in unwrapped if isinstance(each, ArcrayError)), error)

@@ -29,7 +29,7 @@ from arcray.datasets.encoded import EncodedBlocks
 from arcray.inference.device_jpeg import STARVED, DecoderChoice, DeviceDecoder
 from arcray.inference.embedder import CALLS_AT_ONCE, Embedder
 from arcray.models.acceleration import can_compile
-from arcray.ray_jobs.feed import blocks_of, decoded, explained, mapped
+from arcray.ray_jobs.feed import blocks_of, causes, decoded, explained, mapped
 from arcray.ray_jobs.resize import as_it_is_now, call_the_roll
 
 # What killed a worker this often without a block between, most often memory, would go on killing it.
@@ -183,7 +183,7 @@ def on_actors(
                         break
         except ray.exceptions.RayTaskError as error:
             cause = explained(error)
-            if isinstance(cause, ArcrayError) or not fast.step_down(describe_failure(error.cause)):
+            if isinstance(cause, ArcrayError) or not fast.step_down(describe_failure(causes(error)[-1])):
                 raise cause from None
         except ray.exceptions.RayError as error:
             failures += 1

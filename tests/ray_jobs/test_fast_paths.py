@@ -139,6 +139,16 @@ def test_a_long_embedding_keeps_one_pool_and_goes_on_eagerly_after_a_compiled_ac
     assert (np.concatenate([each.vectors for each in found]) * wanted).sum(1).min() > 0.999
 
 
+def test_an_error_of_ours_in_a_worker_reaches_the_user_as_it_is(cluster, photos):
+    class Refusing(ImageBlocks):
+        def load(self, index):
+            raise arcray.UserError("Use --device cpu.")
+
+    with pytest.raises(ray.exceptions.RayTaskError) as raised:
+        list(feed.stream(Refusing(open_images(photos)["path"], np.arange(4), (32,))))
+    assert str(feed.explained(raised.value)) == "Use --device cpu."
+
+
 def test_vectors_that_are_not_finite_count_towards_the_limit_on_bad_images(photos, monkeypatch):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     network, paths = make(VIT), open_images(photos)["path"]
