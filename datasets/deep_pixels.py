@@ -20,6 +20,7 @@ _OUTLIERS = 0.001  # at each end, such as hot pixels
 _SAMPLE_SIDE = 512
 _NO_DATA = 1e30  # beyond this, a float marks a gap in a map or a depth image
 _PLANAR = "a TIFF of deep samples in separate planes, which must be saved interleaved"
+_DEPTH_UNTOLD = ("PPM", "JPEG2000")  # Pillow does not say how many bits their colours had
 _PNG_DEPTH = 24  # the header's byte that gives the bits of a sample
 
 
@@ -49,7 +50,7 @@ class DeepTiff(ImageFile.ImageFile):
 
     def load(self) -> Any:
         if self._data:
-            picture = _decoded(self._data)
+            picture = _picture(_samples(self._data))
             self._data = b""
             self.im, self._size, self._mode = picture.im, picture.size, picture.mode
         return Image.Image.load(self)
@@ -71,12 +72,16 @@ def in_8_bits(image: Image.Image, data: bytes) -> Image.Image:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)
     # Of 16-bit colour Pillow keeps the high byte, which is next to nothing of a 12-bit sensor's values.
-    if bits == 16 and image.mode in ("RGB", "RGBA"):
+    if (bits == 16 or image.format in _DEPTH_UNTOLD) and image.mode in ("RGB", "RGBA"):
         if _is_planar(tags) and tags.get(Tag.Compression, 1) == 1:  # Pillow garbles these too
             raise BadImage(_PLANAR)
         high_bytes = np.asarray(image)[..., :3]
         if not high_bytes.any() or _shown_range(high_bytes, 255) != (0, 255):
-            return Image.fromarray(_scaled(high_bytes, 255)) if _is_planar(tags) else _decoded(data)
+            if _is_planar(tags):
+                return Image.fromarray(_scaled(high_bytes, 255))
+            values = _samples(data)
+            if bits == 16 or (values is not None and values.itemsize > 1):
+                return _picture(values)
     return image
 
 
@@ -85,8 +90,11 @@ def _is_planar(tags: Mapping[int, Any]) -> bool:
     return bool(tags.get(Tag.PlanarConfiguration) == 2)
 
 
-def _decoded(data: bytes) -> Image.Image:
-    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+def _samples(data: bytes) -> NDArray[Any] | None:
+    return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+
+
+def _picture(values: NDArray[Any] | None) -> Image.Image:
     if values is None:
         raise BadImage("damaged: its samples cannot be decoded")
     white = 255 if values.itemsize == 1 else 65535

@@ -35,6 +35,8 @@ def error_of(data, shares):
         (-1, 1, "float32", ".tif"),
         (0, 0.001, "float32", ".tif"),
         (0, 4095, "uint16", ".png"),
+        (0, 4095, "uint16", ".pnm"),
+        (0, 4095, "uint16", ".jp2"),
         (0, 255, "uint16", ".tif"),
         (29_000, 30_500, "uint16", ".png"),
         (-1000, 2000, "int16", ".tif"),
@@ -52,6 +54,11 @@ def test_any_number_range_gives_the_picture(shares, black, white, kind, suffix):
 def test_a_dull_photo_in_the_usual_range_is_not_stretched(white, kind):
     dull = 0.3 + 0.2 * GREY
     assert error_of(saved((dull * white).astype(kind)), dull) < 0.6
+
+
+@pytest.mark.parametrize("suffix", [".ppm", ".jp2"])
+def test_a_dark_photo_of_8_bits_is_not_stretched(suffix):
+    assert error_of(saved((COLOUR * 20).astype("uint8"), suffix), COLOUR * 20 / 255) < 2
 
 
 @pytest.mark.parametrize("stray", [65535, np.nan, np.inf, -3.4e38])
