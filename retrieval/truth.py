@@ -24,9 +24,13 @@ _HEADERS = {"query_id": columns.QUERY_HEADERS, "id": columns.ANSWER_HEADERS, **c
 # What pandas and spreadsheets make of a column of whole numbers with gaps: 8815.0, 8,815, 8.8E+03, NaN, #N/A.
 _MANGLED_NUMBER = r"(?i)^(\d+[.,][\d.,e+]*|nan|n/a|#.*[!?a])$"
 _USAGE_WORD = r"(?i)^(public|private|ignored?|junk)$"
-_GRADE = r"(?i)^([-+]?[\d.,]+|true|false|yes|no|y|n|x|good|ok|bad|easy|hard|pos\w*|neg\w*|train|test|val\w*)$"
+_GRADE = (
+    r"(?i)^([-+]?[\d.,]+|[^\pL\d]|true|false|yes|no|y|n|x|good|ok|bad|easy|hard|right|wrong|same|different|unsure|maybe"
+    r"|(in)?correct|((not?|non)[ _-]?|ir|mis)?(relevant|match)|pos\w*|neg\w*|train|test|val\w*)$"
+)
 _GRADED_LISTS = ("junk", "ignore", "ignored", "easy", "hard", "negatives")
-_REMARKS = re.compile("remark|note|comment|date")
+_GRADE_HEADER = re.compile(r"(is_)?(relevan(t|ce)|rel|match|correct|grade|judge?ment|verdict)")
+_REMARKS = re.compile("remark|note|comment|(^|_)date($|_)")
 _GROUPS = {"answers": "answer", "junk": "junk", "hard": "hard"}
 
 
@@ -148,10 +152,10 @@ def _check_other_columns(file: TableFile) -> None:
     others = []
     for name, column in file.unused_columns():
         others.append(name)
-        cells = pc.unique(column)
+        cells = pc.unique(column.filter(pc.not_equal(column, "")))  # a tick's opposite is an empty cell
         has_usage = pc.any(pc.match_substring_regex(cells, _USAGE_WORD)).as_py()
         is_grade = not _REMARKS.search(name) and pc.all(pc.match_substring_regex(cells, _GRADE)).as_py()
-        if has_usage or is_grade or name in _GRADED_LISTS:
+        if has_usage or is_grade or name in _GRADED_LISTS or _GRADE_HEADER.fullmatch(name):
             raise UserError(
                 f"{file.path} has the column {name}, with values such as {examples(cells)}, which may say what counts. "
                 f"If it is the Usage, give '{file.path}#usage={name}'. If every row counts, end with #usage=."

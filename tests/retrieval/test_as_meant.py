@@ -43,6 +43,19 @@ def test_a_column_that_may_say_what_counts_is_asked_about(tmp_path, cells):
         read_truth(save_table(tmp_path / "t.csv", PAIRS | {"match": cells}))
 
 
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [("keep", ["x", ""]), ("validated", ["yes", "no"]), ("review", ["correct", "wrong"]), ("relevant", ["ja", "nein"])],
+)
+def test_a_tick_or_a_verdict_is_no_remark(tmp_path, header, cells):
+    with pytest.raises(UserError, match=f"column {header}, with values"):
+        read_truth(save_table(tmp_path / "t.csv", PAIRS | {header: cells}))
+
+
+def test_a_column_may_be_empty(tmp_path):
+    assert read_truth(save_table(tmp_path / "t.csv", PAIRS | {"by": ["", ""]})).relevant.tolist() == [2]
+
+
 def test_confidences_may_have_a_decimal_comma(tmp_path):
     (tmp_path / "r.csv").write_text("id;label;confidence\nq1;mug;0,125\nq2;mug;12,5\n")
     assert read_results(tmp_path / "r.csv").confidence.tolist() == [0.125, 12.5]
