@@ -21,25 +21,33 @@ def folder_labels(folders: pa.Array, choice: str | None, where: str, remarks: Re
     """Each photo's label, given its folder's path: that folder's name, or with the choice `apart`, the whole path.
 
     Without a choice, folders of one split that share a name raise a question. `acme/1001` and `bolt/1001` are two
-    products, `day1/mug` and `day2/mug` are one, and nothing in the names tells which.
+    products, `day1/mug` and `day2/mug` are one, and nothing in the names tells which. Across splits they get a note.
     """
     if choice is not None:
         check_choice("#folders", choice, ("merge", "apart"))
     distinct = pc.unique(folders).drop_null()
     labels: list[str] = []
     first: dict[tuple[str, ...], str] = {}
-    clash = None
+    first_anywhere: dict[str, tuple[str, str]] = {}
+    clash = across_splits = None
     for folder in distinct.to_pylist():
         *above, name = folder.split("/")
         splits = [part for part in above if part.lower() in SPLIT_NAMES]
-        labels.append("/".join([*(part for part in above if part not in splits), name]) if choice == "apart" else name)
+        whole = "/".join([*(part for part in above if part not in splits), name])
+        labels.append(whole if choice == "apart" else name)
         if (other := first.setdefault((*splits, name), folder)) != folder:
             clash = clash or f"'{other}' and '{folder}'"
+        other_whole, other = first_anywhere.setdefault(name, (whole, folder))
+        if other_whole != whole:
+            across_splits = across_splits or f"'{other}' and '{folder}'"
+    advice = (
+        f"Give '{where}#folders=apart' to label photos by their whole folder path, or '{where}#folders=merge' if they "
+        "are one class."
+    )
     if clash and choice is None:
-        remarks.questions.append(
-            f"{where}: folders with the same name, such as {clash}, would be one class. Give '{where}#folders=apart' "
-            f"to label photos by their whole folder path, or '{where}#folders=merge' if they are one class."
-        )
+        remarks.questions.append(f"{where}: folders with the same name, such as {clash}, would be one class. {advice}")
+    elif across_splits and choice is None:
+        remarks.notes.append(f"{where}: folders such as {across_splits} are taken for one class. {advice}")
     return pa.array(labels, pa.string()).take(pc.index_in(folders, distinct))
 
 

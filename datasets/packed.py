@@ -1,5 +1,6 @@
 """Images inside tar and Parquet files, listed where they lie."""
 
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 
@@ -17,6 +18,7 @@ from arcray.datasets.pack_index import is_pack, read_index
 from arcray.datasets.parquet_images import holds_images, list_parquet
 from arcray.datasets.remarks import Remarks
 from arcray.datasets.shard_splits import shard_splits
+from arcray.datasets.side_labels import note_unread
 from arcray.datasets.tars import list_tar, trim_listings
 from arcray.datasets.walking import walk
 
@@ -26,6 +28,7 @@ SHARD_OPTIONS = ("label", "folders", "split")
 _SHARDS = (".tar", ".parquet", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _DEPTH = 4
 _QUIET_SHARDS = 20
+_EXAMPLES = re.compile(r"'[^']*'|[\d,]+")
 
 
 def is_packed(location: Location) -> bool:
@@ -66,7 +69,7 @@ def packed_table(
 
 def gldv2_members(folder: Location) -> pa.Table:
     """The GLDv2 id and the path of each image in the `images_NNN.tar` files of a split's folder."""
-    found = pa.concat_tables(_tables(sorted(folder.glob("images_*.tar")), {}, Remarks()))
+    found = pa.concat_tables(_tables(sorted(folder.glob("images_*.tar")), {}, Remarks(), folder))
     return image_table(pc.replace_substring_regex(found["id"], r"^.*/|\.[^./]*$", ""), found["path"])
 
 
@@ -98,7 +101,8 @@ def _list(location: Location, options: Mapping[str, str], remarks: Remarks) -> p
         raise UserError(f"{location}: #split= takes no value for shards. It makes their names give no split.")
     shards, parts, owners = _shards(location), [], []
     splits = [None] * len(shards) if "split" in options else shard_splits(list(shards), str(location), remarks)
-    for name, split, part in zip(shards, splits, _tables(list(shards.values()), options, remarks), strict=True):
+    tables = _tables(list(shards.values()), options, remarks, location)
+    for name, split, part in zip(shards, splits, tables, strict=True):
         numbered = pc.binary_join_element_wise(name, pa.array(np.arange(len(part))).cast(pa.string()), "/")
         part = part.set_column(0, "id", pc.coalesce(part["id"], numbered))
         parts.append(part.set_column(3, "split", part["split"].fill_null(pa.scalar(split, pa.string()))))
@@ -106,18 +110,34 @@ def _list(location: Location, options: Mapping[str, str], remarks: Remarks) -> p
     if not sum(map(len, parts)):
         raise UserError(f"{location} holds no images. Give tar files with images, or Parquet with a column of bytes.")
     table = pa.concat_tables(parts)
+    _note_other_labels(table, location, options, remarks)
     by_folder = folder_labels(table["folder"], options.get("folders"), str(location), remarks)
     table = table.set_column(2, "label", pc.coalesce(table["label"], by_folder)).drop_columns("folder")
     return _with_unique_ids(table, pa.chunked_array(owners))
 
 
-def _tables(shards: list[Location], options: Mapping[str, str], remarks: Remarks) -> list[pa.Table]:
+def _note_other_labels(table: pa.Table, location: Location, options: Mapping[str, str], remarks: Remarks) -> None:
+    """Say if label files lie beside the shards, or if the shards differ in where their labels come from."""
+    if table["label"].null_count < len(table) and table["folder"].null_count < len(table):
+        remarks.notes.append(
+            f"{location}: some shards are labelled by their folders' names, and others by files. To make them agree, "
+            f"give '{location}#folders=merge' or '{location}#label=FIELD'."
+        )
+    if location.is_dir() and not options.keys() & {"label", "folders"}:
+        beside = [name for name in walk(location, depth=1) if not name.lower().endswith(_SHARDS)]
+        note_unread(str(location), beside, remarks)
+
+
+def _tables(shards: list[Location], options: Mapping[str, str], remarks: Remarks, where: Location) -> list[pa.Table]:
+    """Each shard's images. Of notes that differ only in their examples one is kept, and its advice is for `where`."""
+    said = {shard: Remarks() for shard in shards}
+
     def one(shard: Location) -> tuple[pa.Table, int]:
         try:
             if _is_parquet(shard):
-                listed = list_parquet(shard, options.get("label"))
+                listed = list_parquet(shard, options.get("label"), said[shard].notes)
             else:
-                listed = list_tar(shard, options, remarks), 0
+                listed = list_tar(shard, options, said[shard]), 0
         except OSError as error:
             raise UserError(f"Cannot read {shard}: {error.strerror}.") from error
         if progress:
@@ -127,6 +147,12 @@ def _tables(shards: list[Location], options: Mapping[str, str], remarks: Remarks
     with bar("Listing", len(shards), unit="shards") if len(shards) > _QUIET_SHARDS else nullcontext() as progress:
         found = concurrently(one, shards)
     trim_listings()
+    kinds: dict[str, str] = {}
+    for shard, each in said.items():
+        remarks.questions += [question.replace(f"{shard}#", f"{where}#") for question in each.questions]
+        for note in each.notes:
+            kinds.setdefault(_EXAMPLES.sub("", note.replace(str(shard), "")), note.replace(f"{shard}#", f"{where}#"))
+    remarks.notes += kinds.values()
     if failed := sum(count for _, count in found):
         say(f"{failed:,} row(s) that img2dataset could not download are passed over.")
     return [table for table, _ in found]

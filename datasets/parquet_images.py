@@ -28,7 +28,7 @@ def holds_images(shard: Location) -> bool:
         return _image_column(file) is not None
 
 
-def list_parquet(shard: Location, field: str | None = None) -> tuple[pa.Table, int]:
+def list_parquet(shard: Location, field: str | None, notes: list[str]) -> tuple[pa.Table, int]:
     """The images, with a null id where the file gives none, and the count of img2dataset's failed downloads."""
     with _opened(shard) as file:
         column = _image_column(file)
@@ -45,11 +45,23 @@ def list_parquet(shard: Location, field: str | None = None) -> tuple[pa.Table, i
             names = file.read([stored_name], use_threads=False).flatten().column(0).cast(pa.string())
             ids = names if pc.count_distinct(names).as_py() == len(names) else ids
         labels, splits = _text(file, label_fields(field)), _text(file, ["split"])
+        notes += _how_it_is_read(file, shard, column.removesuffix(".bytes"), field)
         table = pa.table([ids, paths, labels, splits, pa.nulls(len(ids), pa.string())], schema=SCHEMA)
         if not {"status", "error_message", "url"} <= set(file.schema_arrow.names):
             return table, 0
         fetched = table.filter(pc.equal(_text(file, ["status"]), "success"))
         return fetched, len(table) - len(fetched)
+
+
+def _how_it_is_read(file: pq.ParquetFile, shard: Location, image: str, field: str | None) -> list[str]:
+    """A note, unless every column is used and the labels are in the one that is named for them."""
+    label = _column(file, label_fields(field))
+    used = {image, label, _column(file, _ID_FIELDS), _column(file, ["split"])}
+    unused = [name for name in file.schema_arrow.names if name not in used]
+    if not unused and (field or label in (None, "label")):
+        return []
+    note = f"{shard}: using whole images from the column {image}" + (f", with {label} as the label" if label else "")
+    return [f"{note}, and not {', '.join(unused):.500}." if unused else f"{note}."]
 
 
 def _outside_files(file: pq.ParquetFile, column: str, stored_name: str, shard: Location) -> pa.ChunkedArray:
@@ -102,10 +114,15 @@ def _image_column(file: pq.ParquetFile) -> str | None:
     return None
 
 
+def _column(file: pq.ParquetFile, names: Sequence[str]) -> str | None:
+    """The first of these columns that the file has, as the file spells it."""
+    plain = {header_key(field.name): field.name for field in file.schema_arrow if not pa.types.is_nested(field.type)}
+    return next((plain[key] for key in map(header_key, names) if key in plain), None)
+
+
 def _text(file: pq.ParquetFile, names: Sequence[str]) -> pa.ChunkedArray:
     """The first of these columns that the file has, as text; nulls if it has none."""
-    plain = {header_key(field.name): field.name for field in file.schema_arrow if not pa.types.is_nested(field.type)}
-    name = next((plain[key] for key in map(header_key, names) if key in plain), None)
+    name = _column(file, names)
     if name is None:
         return pa.chunked_array([pa.nulls(file.metadata.num_rows, pa.string())])
     values = file.read([name], use_threads=False).column(0)

@@ -11,6 +11,8 @@ LABEL_SUFFIXES = (".cls", ".label", ".json")
 SIDECAR_SUFFIXES = (*LABEL_SUFFIXES, ".txt", ".xml")
 SIDECAR_BYTES = 2**20
 LABEL_FIELDS = tuple(map(header_key, ("label", "cls", *LABEL_HEADERS)))
+VAGUE_FIELDS = ("target", "category")  # as often a coarse group as a class
+PLAIN_FIELDS = tuple(field for field in LABEL_FIELDS if field not in VAGUE_FIELDS)
 
 
 def label_fields(field: str | None) -> tuple[str, ...]:
@@ -45,13 +47,15 @@ def label_in(name: str, content: bytes, fields: Sequence[str]) -> str | None:
             found = json.loads(content, parse_int=str, parse_float=str)
             if isinstance(found, dict):
                 texts = {header_key(key): value for key, value in found.items() if isinstance(value, str)}
-                return next((texts[key] for key in fields if key in texts), None)
+                label = next((texts[key] for key in fields if key in texts), None)
+                return label and label.encode(errors="backslashreplace").decode()  # JSON allows half a character
     return None
 
 
 def sidecar_labels(images: Sequence[str], sidecars: Mapping[str, str | None]) -> list[str | None]:
     """Each image's label, given the label in each sidecar. Names may hold dots, as `2023.05.01.jpg` does."""
-    by_stem = {stem_of(name): label for name, label in sidecars.items() if label}
+    json_first = sorted(sidecars.items(), key=lambda item: not item[0].lower().endswith(".json"))
+    by_stem = {stem_of(name): label for name, label in json_first if label}  # so a `.cls` overrules a `.json`
     found = [next((by_stem[stem] for stem in stems(image) if stem in by_stem), None) for image in images]
     if all(found) or not by_stem:
         return found

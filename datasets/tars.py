@@ -6,8 +6,8 @@ import os
 import posixpath
 import shutil
 import tarfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,14 +27,23 @@ from arcray.datasets.references import at_fault, in_span
 from arcray.datasets.remarks import Remarks
 from arcray.datasets.row_groups import cache_folder, file_version, read_parquet, trim_cache
 from arcray.datasets.side_labels import SideLabels, side_tables
-from arcray.datasets.sidecars import LABEL_SUFFIXES, SIDECAR_BYTES, label_fields, label_in, sample_key, sidecar_labels
+from arcray.datasets.sidecars import (
+    LABEL_SUFFIXES,
+    PLAIN_FIELDS,
+    SIDECAR_BYTES,
+    VAGUE_FIELDS,
+    label_fields,
+    label_in,
+    sample_key,
+    sidecar_labels,
+)
 from arcray.datasets.splits import SPLIT_NAMES
 from arcray.datasets.walking import is_hidden
 
 SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "path", "label", "split", "folder")])
 """A shard's images. Where a folder is to give the label, `folder` has its path and `label` is null."""
 
-_LISTING_VERSION = 3
+_LISTING_VERSION = 4
 _WORTH_KEEPING = 500  # images
 _KEPT_BYTES = 2 * 2**30
 _LEAST_BYTES = 2**14
@@ -85,7 +94,10 @@ def _listed_afresh(shard: Location, options: Mapping[str, str], kept: Path) -> p
 
 def _list(shard: str, file: IO[bytes], options: Mapping[str, str], remarks: Remarks) -> pa.Table:
     field = options.get("label")
+    fields = PLAIN_FIELDS if field is None else label_fields(field)
+    groups: dict[str, dict[str, str | None]] = {vague: {} for vague in VAGUE_FIELDS if field is None}
     images: dict[str, str] = {}
+    others: list[str] = []
     sidecars: dict[str, str | None] = {}
     tables: dict[str, tarfile.TarInfo] = {}
     links: dict[str, str] = {}
@@ -95,6 +107,8 @@ def _list(shard: str, file: IO[bytes], options: Mapping[str, str], remarks: Rema
             if member.isdir() or any(map(is_hidden, name.split("/"))):
                 continue
             named = name.lower().endswith(IMAGE_SUFFIXES)
+            if not named:
+                others.append(name)
             if member.isreg() and name.lower().endswith(TABLE_SUFFIXES):
                 tables[name] = member
             if member.islnk() or member.issym():
@@ -102,7 +116,11 @@ def _list(shard: str, file: IO[bytes], options: Mapping[str, str], remarks: Rema
                     folder = posixpath.dirname(name) if member.issym() else ""
                     images[name], links[name] = "", _tidy(posixpath.join(folder, member.linkname))
             elif name.lower().endswith(_NOTES):
-                sidecars[name] = label_in(name, _start(archive, member, SIDECAR_BYTES), label_fields(field))
+                content = _start(archive, member, SIDECAR_BYTES)
+                sidecars[name] = label_in(name, content, fields)
+                if not sidecars[name]:
+                    for vague, values in groups.items():
+                        values[name] = label_in(name, content, [vague])
             elif named or has_signature(_start(archive, member, SIGNATURE_BYTES)):
                 whole = member.isreg() and not member.issparse()
                 images[name] = (
@@ -124,7 +142,8 @@ def _list(shard: str, file: IO[bytes], options: Mapping[str, str], remarks: Rema
         if labels is not None and labels.null_count == len(names) and field != "":
             side = SideLabels(shard, pa.array(names, pa.string()), last_part(folders), field, remarks)
             loose = {name: member for name, member in tables.items() if sample_key(name) not in samples}
-            labels = _labels_in_tables(archive, loose, side)
+            with _unpacked(archive, loose, side) as unpacked:
+                labels = side.in_archive(unpacked, groups, others)
 
     ids = keys if samples and len(set(keys)) == len(keys) else names
     unlabelled = pa.nulls(len(names), pa.string())
@@ -143,18 +162,19 @@ def _class_folders(names: Sequence[str]) -> pa.Array:
     return folders if any(name.lower() not in SPLIT_NAMES for name in found) else pa.nulls(len(names), pa.string())
 
 
-def _labels_in_tables(
+@contextmanager
+def _unpacked(
     archive: tarfile.TarFile, members: Mapping[str, tarfile.TarInfo], side: SideLabels
-) -> pa.Array | None:
+) -> Iterator[Mapping[str, Location]]:
+    """Temporary copies of those `members` that may list labels. Questions about them then name the tar."""
     with TemporaryDirectory() as scratch:
         tables = {name: Path(scratch, name) for name in side_tables(list(members))}
         for name, path in tables.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as copy:
                 shutil.copyfileobj(archive.extractfile(members[name]) or io.BytesIO(), copy)
-        labels = side.in_tables(tables)
+        yield tables
     side.remarks.questions[:] = [question.replace(scratch, side.where) for question in side.remarks.questions]
-    return labels
 
 
 def _tidy(name: str) -> str:

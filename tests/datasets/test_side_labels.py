@@ -102,6 +102,72 @@ def test_annotations_that_are_not_read_are_named(tmp_path):
     assert "such as 'a/1.xml'" in open_data(tmp_path / "voc", 0).notes[0]
 
 
+def notes(spec):
+    return " ".join(open_data(spec, NO_DRAW).notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("data.csv", listing("file,identity", zip(DAYS, KINDS, strict=True))), ("gt.json", b"{}"), ("a/b/c.txt", b"")],
+)
+def test_any_file_that_may_hold_labels_is_named(stored, name, content):
+    path = stored(photos(DAYS) | {name: content, "README.txt": b"Hello"})
+    assert f"read from 1 file(s) beside the photos, such as '{name}'" in notes(path)
+
+
+def test_a_named_column_is_read_from_every_table(stored):
+    rows = list(zip(DAYS, KINDS, strict=True))
+    tables = {"train.csv": listing("file,who", rows[:4]), "test.csv": listing("file,who", rows[4:])}
+    assert labels(f"{stored(photos(DAYS) | tables)}#label=who") == KINDS
+
+
+@pytest.mark.parametrize(("table", "start"), [("meta/metadata.csv", "../caf\xe9/"), ("metadata.csv", "cafe\u0301/")])
+def test_metadata_may_spell_its_paths_in_another_way(stored, table, start):
+    rows = listing("file_name,label", zip((start + name for name in DAYS), KINDS, strict=True))
+    assert labels(stored(photos(f"caf\xe9/{name}" for name in DAYS) | {table: rows})) == KINDS
+
+
+@pytest.mark.parametrize("table", ["train.csv", "old/metadata.csv"])
+def test_a_table_that_fits_only_the_ends_of_paths_is_asked_about(stored, table):
+    names = [f"day{number // 3}/{number if 'old' in table else number % 3}.jpg" for number in range(6)]
+    rows = listing("file,label", zip(names, KINDS, strict=True))
+    path = stored(photos(f"images/{name}" for name in names) | {table: rows})
+    with pytest.raises(UserError, match=f"labels in '{table}' are not the names"):
+        labels(path)
+    assert labels(f"{path}#label=label") == KINDS
+
+
+def test_a_cls_file_overrules_a_json_file(stored):
+    assert labels(stored(photos(["a.jpg"]) | {"a.cls": b"7", "a.json": b'{"class": "product"}'})) == ["7"]
+
+
+def test_a_group_in_sidecars_does_not_replace_class_folders(stored):
+    path = stored(photos(DAYS) | {name.replace("jpg", "json"): b'{"category": "shoe"}' for name in DAYS})
+    assert labels(path) == ["day0"] * 3 + ["day1"] * 3 and "#label=category" in notes(path)
+    assert labels(f"{path}#label=category") == ["shoe"] * 6
+
+
+def test_one_label_for_all_does_not_replace_class_folders(tmp_path):
+    in_folder(tmp_path, photos(DAYS) | {name.replace("jpg", "json"): b'{"label": "approved"}' for name in DAYS})
+    assert labels(tmp_path) == ["day0"] * 3 + ["day1"] * 3
+
+
+def test_shards_say_once_what_they_guess_and_pass_over(tmp_path):
+    for number in range(3):
+        write_tar(tmp_path / f"{number}.tar", {f"{number}.jpg": PHOTO, f"{number}.json": b'{"category": "\\ud800"}'})
+    write_tar(tmp_path / "folders.tar", photos(DAYS))
+    write_parquet(tmp_path / "a.parquet", {"image": [PHOTO], "target": ["mug"], "bbox": [[0, 0, 9, 9]]})
+    put(tmp_path / "metadata.csv", b"file_name,label")
+    said = notes(tmp_path)
+    assert said.count("the field category") == 1 and "with target as the label, and not bbox" in said
+    assert "such as 'metadata.csv'" in said and "some shards are labelled by their folders" in said
+
+
+def test_folders_that_share_a_name_across_splits_are_reported(stored):
+    path = stored(photos(["train/acme/1001/a.jpg", "val/bolt/1001/a.jpg"]))
+    assert "'train/acme/1001' and 'val/bolt/1001' are taken for one class" in notes(path)
+
+
 def test_folders_that_share_a_name_are_asked_about(stored, capsys):
     path = stored(photos(["train/acme/1001/a.jpg", "train/bolt/1001/a.jpg", "val/bolt/1001/a.jpg"]))
     for opening in (labels, lambda spec: open_images(spec, scored=True)):
