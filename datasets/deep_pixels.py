@@ -79,9 +79,9 @@ def in_8_bits(image: Image.Image, data: bytes) -> Image.Image:
         if not high_bytes.any() or _shown_range(high_bytes, 255) != (0, 255):
             if _is_planar(tags):
                 return Image.fromarray(_scaled(high_bytes, 255))
-            values = _samples(data)
-            if bits == 16 or (values is not None and values.itemsize > 1):
-                return _picture(values)
+            samples = _samples(data)
+            if bits == 16 or (samples is not None and samples.itemsize > 1):
+                return _picture(samples)
     return image
 
 
