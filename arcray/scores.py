@@ -12,7 +12,7 @@ from arcray.core.tables import Source, source_of
 from arcray.datasets.benchmarks import find_benchmark
 from arcray.datasets.gldv2 import solution_in
 from arcray.datasets.manifest import Data
-from arcray.datasets.sources import open_images, read_data
+from arcray.datasets.sources import open_images, read_data, show_notes
 from arcray.datasets.splits import NO_DRAW
 from arcray.datasets.tables import lists_images
 from arcray.retrieval import scoring
@@ -38,7 +38,7 @@ def score(
         if data is None or data.queries is None or data.gallery is None:
             return scores
         return scores | _leaks(found, answers, scores, data.queries, data.gallery, [data.train])
-    queries, searched = open_images(truth), open_images(gallery)
+    queries, searched = open_images(truth, scored=True), open_images(gallery, scored=True)
     same_place = source_of(truth).path.resolve() == source_of(gallery).path.resolve()
     same_set = same_place and queries["id"].equals(searched["id"])
     answers = truth_by_label(queries, searched, same_set)
@@ -74,6 +74,7 @@ def _truth(source: Source, task: str) -> tuple[Truth, Data | None]:
         data = benchmark()
     elif path.is_dir() or (path.is_file() and lists_images(source)):
         data = read_data(source, NO_DRAW)
+        show_notes([data])
     else:
         return read_truth(source), None
     if (found := truth_of(data)) is None:

@@ -10,7 +10,7 @@ from arcray.core.compute import DEFAULT_WAIT, FIT_PHOTOS, Compute, Device
 from arcray.core.errors import UserError, check_choice
 from arcray.core.storage import Location, PathLike, local_copy, locate, output_folder, write_record
 from arcray.datasets.corpus import training_photos
-from arcray.datasets.sources import open_sets
+from arcray.datasets.sources import open_sets, show_notes
 from arcray.inference import alignment, reduction
 from arcray.inference.embedder import Embedder, open_model
 from arcray.inference.ensemble import write_mapped
@@ -65,7 +65,7 @@ def reduce(
         mapping = reduction.group_average(embedder.dim, dim, entries)
     else:
         mapping = reduction.random_projection(embedder.dim, dim, seed)  # for pca too, this checks `dim` early
-    sample = sample_photos(training_photos(open_sets(data, seed)), photos, seed) if data else None
+    sample = sample_photos(training_photos(show_notes(open_sets(data, seed))), photos, seed) if data else None
     with output_folder(folder, _RECORD):
         write_record(folder / _RECORD, "run", {"method": method, "source": embedder.fingerprint})
         if sample is not None:
@@ -91,7 +91,7 @@ def align(
     check_choice("method", method, get_args(Alignment))
     _check_numbers(photos, seed)
     compute, folder, source, target = Compute(workers, device, wait), locate(out), open_model(model), open_model(to)
-    run, table = RunFolder(locate(to)), training_photos(open_sets(data, seed))
+    run, table = RunFolder(locate(to)), training_photos(show_notes(open_sets(data, seed)))
     if method == "trained":
         if not (run.head.is_dir() and run.recipe.is_file()):
             raise UserError(f"--method trained needs the class centres of {to}. Give --to a finished run's folder.")

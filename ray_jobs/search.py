@@ -8,11 +8,11 @@ from functools import partial
 
 from arcray.core.compute import DEFAULT_WAIT, Compute, Device
 from arcray.core.errors import UserError
-from arcray.core.storage import Location, PathLike
+from arcray.core.storage import Location, PathLike, locate
 from arcray.core.tables import release_memory
 from arcray.ray_jobs.shards import actor_shards
 from arcray.retrieval.arrays import Ints
-from arcray.retrieval.embeddings import open_together
+from arcray.retrieval.embeddings import open_embeddings, open_together
 from arcray.retrieval.engine import is_small
 from arcray.retrieval.finder import Finder, calibrated, labelled_for, resolve, threshold_of
 from arcray.retrieval.index_files import IndexVectors
@@ -110,9 +110,12 @@ def search_many(
     labelled = labelled_for(used, reference[0] if reference else None)
     check_search(asked.vectors, searched.vectors, k, used, labelled)
     threshold = threshold_of(no_match, calibrated(*reranks.values(), stored))
-    narrowing = Narrowing.of(searched, where, one_per_label, min_score)
+    # Two sets of the same photos are opened as one, but each has its own columns.
+    described = open_embeddings(gallery) if where and searched.path != locate(gallery) else None
+    narrowing = Narrowing.of(searched, where, one_per_label, min_score, described)
     if not narrowing.most:
-        raise UserError(f"No image of {searched.path} passes the filter. {values_of(searched, where or {})}")
+        filtered = described or searched
+        raise UserError(f"No image of {filtered.path} passes the filter. {values_of(filtered, where or {})}")
     unanswered = asked.skipped["id"]
     paths = {name: check_output(out, sets, [asked.ids, unanswered, searched.ids]) for name, out in outs.items()}
     if len(set(paths.values())) != len(paths) or not paths:

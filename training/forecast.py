@@ -15,7 +15,7 @@ from arcray.core.storage import PathLike
 from arcray.core.timing import seconds_per_call
 from arcray.datasets.corpus import Corpus, build_corpus, epoch_limits
 from arcray.datasets.plan import EpochPlan, Layout
-from arcray.datasets.sources import open_sets
+from arcray.datasets.sources import open_sets, show_notes
 from arcray.models.gpu import check_device, release_gpu_memory
 from arcray.models.head import MarginHead
 from arcray.models.network import build_network
@@ -64,7 +64,7 @@ def plan(
     if data and device == "gpu" and not gpus:
         raise UserError("This machine has no GPU to time. Use --device cpu, or leave out --data.")
     target, count = torch.device("cuda" if gpus else "cpu"), compute.workers or max(gpus, 1)
-    sets = open_sets(data, resolved.seed) if data else None
+    sets = show_notes(open_sets(data, resolved.seed)) if data else None
     if sets:
         check_device(target)
     forecasts = []

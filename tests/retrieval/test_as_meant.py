@@ -4,11 +4,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import arcray
 from arcray.core.errors import UserError
 from arcray.retrieval.embeddings import open_embeddings
 from arcray.retrieval.narrowing import Narrowing, matching, parse_where
 from arcray.retrieval.results import read_results
 from arcray.retrieval.truth import read_truth
+from tests.datasets.photos import write_photos
+from tests.inference.stored import stored
 from tests.saved import save_table
 
 
@@ -27,6 +30,16 @@ def test_a_filter_reads_the_gallerys_own_columns(tmp_path):
     queries = embeddings(tmp_path / "q.parquet", id=["a", "b", "c"], stock=["yes", "no", "no"])
     gallery = embeddings(tmp_path / "g.parquet", id=["c", "a", "b"], stock=["no", "no", "yes"])
     assert Narrowing.of(queries, {"stock": "yes"}, False, None, gallery).allowed.tolist() == [False, True, False]
+
+
+def test_search_filters_the_gallery_when_the_queries_are_the_same_photos(tmp_path):
+    names, model = ["a.jpg", "b.jpg"], stored(tmp_path / "model")
+    write_photos(tmp_path, names)
+    for side, stock in {"q": ["yes", "no"], "g": ["no", "yes"]}.items():
+        table = save_table(tmp_path / f"{side}.csv", {"path": names, "stock": stock})
+        arcray.embed(model, table, out=tmp_path / side)
+    found = arcray.search(tmp_path / "q", tmp_path / "g", out=tmp_path / "r.csv", where={"stock": "yes"})
+    assert read_results(found.path).item_ids.to_pylist() == ["b.jpg"]
 
 
 PAIRS = {"query_id": ["q1", "q1"], "id": ["a", "b"]}
