@@ -1,17 +1,13 @@
 """Draws the queries of a data set that has no split, so that no query has a copy among the training photos."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arcray.core.errors import UserError
 from arcray.datasets.classes import Indices, encode_labels, shuffled_ranks
 from arcray.datasets.copies import MOST_COMPARED, SMALL_SET, originals, read_marks
-from arcray.datasets.manifest import Data
 
 Mask = NDArray[np.bool_]
 
@@ -25,13 +21,10 @@ class Draw:
     is_query: Mask
     is_copy: Mask
     """The copies of a query. They go to its side, where they are not scored."""
+    blind: Mask
+    """The queries of a draw that is blind to copies."""
     leaked: int = 0
-    """How many queries of a draw that is blind to copies had one among the training photos."""
-
-
-@dataclass(frozen=True, eq=False)
-class RedrawnData(Data):
-    """A data set whose drawn split had to change, to keep copies on one side."""
+    """How many of those had a copy among the training photos."""
 
 
 def draw_queries(photos: pa.Table, seed: int) -> Draw:
@@ -40,14 +33,14 @@ def draw_queries(photos: pa.Table, seed: int) -> Draw:
     blind = _spread_over_classes(classes, seed)
     no_copies = np.zeros(len(classes), bool)
     if not blind.any():
-        return Draw(blind, no_copies)
+        return Draw(blind, no_copies, blind)
     compared = _to_compare(classes, blind, seed)
     rows = np.flatnonzero(compared)
     original = np.arange(len(classes))
     original[rows] = rows[originals(read_marks(photos["path"].filter(compared)), classes[rows])]
     leaked = blind & _shares_original(original, ~blind)
     if leaked.sum() <= _FEW_LEAKED * (blind & compared).sum():
-        return Draw(blind & ~leaked, no_copies, int(leaked.sum()))
+        return Draw(blind & ~leaked, no_copies, blind, int(leaked.sum()))
 
     # Draw again as if each photo were there once. A copy under another label could leave that class no training photo.
     distinct = rows[original[rows] == rows]
@@ -56,7 +49,7 @@ def draw_queries(photos: pa.Table, seed: int) -> Draw:
     is_query = drawn[original]
     trained = np.bincount(classes[~is_query], minlength=classes.max() + 1) > 0
     is_query &= ~_shares_original(original, ~trained[classes])
-    return Draw(is_query, is_query & ~drawn, int(leaked.sum()))
+    return Draw(is_query, is_query & ~drawn, blind, int(leaked.sum()))
 
 
 def _spread_over_classes(classes: Indices, seed: int) -> Mask:
@@ -88,18 +81,3 @@ def _shares_original(original: Indices, among: Mask) -> Mask:
     found = np.zeros(len(original), bool)
     found[original[among]] = True
     return found[original]
-
-
-@contextmanager
-def explaining_redraw(data: Sequence[Data]) -> Iterator[None]:
-    """Around the check that a folder's work can continue: add the cause that a changed draw may be."""
-    try:
-        yield
-    except UserError as error:
-        if not any(isinstance(each, RedrawnData) for each in data):
-            raise
-        raise UserError(
-            f"{error} If arcray 0.4.0 began it, the cause is that its drawn split leaked: copies of its queries were "
-            "among the training photos, so its scores would read too high. Copies now stay on one side, which changes "
-            "the training photos. A model that it finished still works."
-        ) from error

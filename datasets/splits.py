@@ -1,6 +1,7 @@
 """From the splits that a folder or table names to who queries whom."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from arcray.core.errors import UserError, suggest
 from arcray.datasets.manifest import Data, join_splits
-from arcray.datasets.query_draw import RedrawnData, draw_queries
+from arcray.datasets.query_draw import Draw, draw_queries
 
 SPLIT_NAMES = {
     "train": "train",
@@ -27,6 +28,37 @@ SPLIT_NAMES = {
 
 NO_DRAW = -1
 """In place of a seed: data without a split of its own stays without queries."""
+
+
+@dataclass(frozen=True, eq=False)
+class RedrawnData(Data):
+    """A data set whose drawn split had to change, to keep copies on one side."""
+
+    draw: Draw = field(kw_only=True)
+    draw_notes: tuple[str, ...] = field(kw_only=True)
+    """Those of `notes` that describe the draw."""
+
+    def drawn_blindly(self) -> Data:
+        """The same photos, split as if none were a copy of another."""
+        added = ["split", "usage"] if self.draw.is_copy.any() else ["split"]
+        origins = np.argsort(self.draw.is_query, kind="stable")  # the manifest has the training photos first
+        photos = self.manifest.drop_columns(added).take(np.argsort(origins))
+        train, queries = _parted(photos.to_batches(), self.draw.blind)
+        notes = [note for note in self.notes if note not in self.draw_notes]
+        notes.append(
+            f"This folder keeps the split that it began with, in which {self.draw.leaked:,} of {len(queries):,} "
+            "queries have a copy among the training photos. For a split that does not leak, give a new --out."
+        )
+        manifest = join_splits({"train": train, "query": queries})
+        return Data(self.name, manifest, gallery_is_train=True, notes=tuple(notes))
+
+
+def as_begun(sets: Sequence[Data], began_on: Callable[[Sequence[Data]], bool]) -> Sequence[Data]:
+    """`sets`, or their blind draws if a folder's work `began_on` those, as all did up to arcray 0.4.0."""
+    if not any(isinstance(each, RedrawnData) for each in sets):
+        return sets
+    blind = [each.drawn_blindly() if isinstance(each, RedrawnData) else each for each in sets]
+    return blind if began_on(blind) else sets
 
 
 def by_split(images: pa.Table, written: pa.ChunkedArray, source: str) -> dict[str, pa.Table]:
@@ -96,6 +128,7 @@ def _drawn(splits: dict[str, pa.Table], source: str, seed: int, notes: list[str]
     draw = draw_queries(splits["train"], seed)
     train, queries = _parted(splits.pop("train").to_batches(), draw.is_query)
     copies = int(draw.is_copy.sum())
+    earlier_notes = len(notes)
     if queries:
         notes.append(
             f"{source} has no test split, so seed {seed} drew one: {len(queries) - copies:,} photos are queries "
@@ -110,8 +143,12 @@ def _drawn(splits: dict[str, pa.Table], source: str, seed: int, notes: list[str]
     if copies:
         queries = queries.append_column("usage", pc.if_else(draw.is_copy[draw.is_query], "ignored", None))
     manifest = join_splits({"train": train, "query": queries} if queries else {"train": train})
-    kind = RedrawnData if draw.leaked else Data
-    return kind(None, manifest, gallery_is_train=bool(queries), notes=tuple(notes))
+    said = tuple(notes)
+    if not draw.leaked:
+        return Data(None, manifest, gallery_is_train=bool(queries), notes=said)
+    return RedrawnData(
+        None, manifest, gallery_is_train=bool(queries), notes=said, draw=draw, draw_notes=said[earlier_notes:]
+    )
 
 
 def _parted(batches: list[pa.RecordBatch], chosen: NDArray[np.bool_]) -> tuple[pa.Table, pa.Table]:

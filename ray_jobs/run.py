@@ -18,7 +18,7 @@ from arcray.models.store import RECORD
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.evaluate import RESULTS, Domain, domains_of, evaluate, publish_results
 from arcray.ray_jobs.leaks import state_leaks
-from arcray.ray_jobs.train import complete, prepared
+from arcray.ray_jobs.train import complete, prepared, sets_for
 from arcray.recipes.chain import needs_train
 from arcray.recipes.loader import load_recipe
 from arcray.recipes.schema import Recipe
@@ -54,7 +54,7 @@ def run(
     Earlier results stay until new ones are ready. Many photos that have gone leave them only with `allow_removal`.
     """
     compute, resolved, folder = Compute(workers, device, wait), load_recipe(recipe, overrides), RunFolder(locate(out))
-    sets = open_sets(data, resolved.seed, training=bool(resolved.stages))
+    sets = sets_for(folder, resolved, open_sets(data, resolved.seed, training=bool(resolved.stages)))
     domains = domains_of(resolved, sets, folder.path)
     with prepared(resolved, sets, folder, compute) as training, ExitStack() as stack:
         photos = [table["path"] for domain in domains for table in (domain.queries, domain.gallery)]

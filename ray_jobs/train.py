@@ -9,6 +9,7 @@ from arcray.core.progress import say
 from arcray.core.storage import PathLike, locate, output_folder
 from arcray.datasets.manifest import Data
 from arcray.datasets.sources import open_sets
+from arcray.datasets.splits import as_begun
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.features import shared_caches, stage_features
 from arcray.ray_jobs.trainer import fit
@@ -33,10 +34,28 @@ def train(
 ) -> TrainResult:
     """Train `recipe` on `data` (one or more of `[NAME=]PATH`). The same call again continues an unfinished run."""
     compute, resolved = Compute(workers, device, wait), load_recipe(recipe, overrides)
-    with prepared(resolved, open_sets(data, resolved.seed), RunFolder(locate(out)), compute) as training:
+    folder = RunFolder(locate(out))
+    sets = sets_for(folder, resolved, open_sets(data, resolved.seed))
+    with prepared(resolved, sets, folder, compute) as training:
         result = complete(training, compute)
     refresh_report(result.out)
     return result
+
+
+def sets_for(folder: RunFolder, recipe: Recipe, sets: Sequence[Data]) -> Sequence[Data]:
+    """`sets`, with their queries drawn as they were when training began in `folder`."""
+
+    def began_on(data: Sequence[Data]) -> bool:
+        networks = _training(recipe, data, folder, None).networks
+        return any(each.folder.has_trained_on(each.survey.photos) for each in networks)
+
+    return as_begun(sets, began_on) if (folder.path / RUN_RECORD).exists() else sets
+
+
+def _training(
+    recipe: Recipe, data: Sequence[Data], folder: RunFolder, workers: int | None
+) -> Training | EnsembleTraining:
+    return (EnsembleTraining if recipe.members else Training)(recipe, data, folder, workers)
 
 
 @contextmanager
@@ -44,7 +63,7 @@ def prepared(
     recipe: Recipe, data: Sequence[Data], folder: RunFolder, compute: Compute
 ) -> Iterator[Training | EnsembleTraining]:
     """Check all that can be checked, then hold the run folder. Ray has not started."""
-    training = (EnsembleTraining if recipe.members else Training)(recipe, data, folder, compute.workers)
+    training = _training(recipe, data, folder, compute.workers)
     for note in dict.fromkeys([note for each in data for note in each.notes] + training.notes):
         say(note)
     with output_folder(folder.path, RUN_RECORD, training.check_folder):

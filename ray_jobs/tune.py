@@ -8,8 +8,9 @@ from arcray.core.compute import DEFAULT_WAIT, MAX_CONCURRENT, Cluster, Compute, 
 from arcray.core.errors import ArcrayError, UserError
 from arcray.core.progress import say
 from arcray.core.storage import Location, PathLike, atomic_file, locate, output_folder
-from arcray.datasets.query_draw import explaining_redraw
+from arcray.datasets.manifest import Data
 from arcray.datasets.sources import open_sets
+from arcray.datasets.splits import as_begun
 from arcray.ray_jobs.chores import logged_session
 from arcray.ray_jobs.features import shared_caches, stage_features
 from arcray.ray_jobs.train import train_stages
@@ -62,14 +63,21 @@ def tune(
         raise UserError(f"--concurrent is {concurrent}; it must be from 1 to {MAX_CONCURRENT}.")
     options = {"trials": trials, "minutes": minutes, "classes": classes, "metric": metric}
     searched = load_space(space, base, overrides, options)
-    sets = open_sets(data, searched.base.seed)
+
+    def began_on(sets: Sequence[Data]) -> bool:
+        shared = Tuning(searched, sets, folder, workers).training
+        stored = shared.folder.identity()
+        return stored is not None and stored.photos == shared.survey.photos
+
+    sets: Sequence[Data] = open_sets(data, searched.base.seed)
+    if (folder / SEARCH_RECORD).exists():
+        sets = as_begun(sets, began_on)
     tuning = Tuning(searched, sets, folder, workers)
     for note in dict.fromkeys(tuning.notes):
         say(note)
 
     def check() -> None:
-        with explaining_redraw(sets):
-            stored_search(folder, searched, tuning.identity)
+        stored_search(folder, searched, tuning.identity)
         tuning.training.check_folder()
 
     with output_folder(folder, SEARCH_RECORD, check):

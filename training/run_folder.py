@@ -103,12 +103,24 @@ class RunFolder:
         if not (self.path / _TURN).is_file() or (self.path / _TURN).read_text("utf-8") != turn:
             raise TakenOverError(f"Another job has taken over {self.path}, or this node sees other storage there.")
 
+    def identity(self) -> Identity | None:
+        """Of the run that claimed the folder, if one has."""
+        record = self.path / RUN_RECORD
+        return Identity(**read_record(record, "run")) if record.exists() else None
+
+    def has_trained_on(self, photos: str) -> bool:
+        """Whether it holds a model or a checkpoint, learnt from the photos with this fingerprint."""
+        stored = self.identity()
+        return bool(stored and stored.photos == photos and (self.model.exists() or self._begun(stored)))
+
+    def _begun(self, stored: Identity) -> list[str]:
+        return [name for name in stored.stages if self.stage(name).exists() or self.checkpoints(name)]
+
     def check(self, recipe: Recipe, identity: Identity) -> bool:
         """Refuse the folder if it holds training that this run would not have done. False if its start is stale."""
-        if not (self.path / RUN_RECORD).exists():
+        if (stored := self.identity()) is None:
             return True
-        stored = Identity(**read_record(self.path / RUN_RECORD, "run"))
-        begun = [name for name in stored.stages if self.stage(name).exists() or self.checkpoints(name)]
+        begun = self._begun(stored)
         finished = self.model.exists() or (self.path / "members").exists()
         if not (begun or finished):
             return stored == identity

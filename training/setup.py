@@ -16,7 +16,6 @@ from arcray.core.sheets import write_skipped
 from arcray.core.storage import Location, atomic_folder, copy_files, read_record, remove_tree, write_record
 from arcray.datasets.corpus import UNNAMED, build_corpus
 from arcray.datasets.manifest import Data, Survey, survey_images
-from arcray.datasets.query_draw import explaining_redraw
 from arcray.datasets.references import file_of, shown
 from arcray.datasets.splits import SPLIT_NAMES
 from arcray.datasets.tally import MAX_UNREADABLE_SHARE
@@ -99,12 +98,10 @@ class Training:
         return identity_of(self.job.recipe, self.job.corpus, self.survey)
 
     def check_folder(self) -> None:
-        with explaining_redraw(self._data):
-            self.folder.check(self.job.recipe, self.identity)
+        self.folder.check(self.job.recipe, self.identity)
 
     def claim(self) -> None:
-        with explaining_redraw(self._data):
-            self.folder.claim(self.job.recipe, self.identity)
+        self.folder.claim(self.job.recipe, self.identity)
         if not self.folder.model.exists():
             self._drop_damaged_stages()
         if self.unfinished:

@@ -1,6 +1,7 @@
-"""Splits that leak: a given one is scored with the leak stated, and a run on a drawn one is not continued."""
+"""Splits that leak: a given one is scored with the leak stated, and so is a drawn one that a run began on."""
 
 import shutil
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pytest
@@ -13,11 +14,11 @@ from arcray.datasets import query_draw
 from arcray.datasets.sources import open_sets
 from arcray.ray_jobs.evaluate import domains_of
 from arcray.ray_jobs.leaks import state_leaks
+from arcray.ray_jobs.train import sets_for
 from arcray.retrieval.pooling import pool_scores
 from arcray.tables import show_run
 from arcray.training import leaks
 from arcray.training.run_folder import RunFolder
-from arcray.training.setup import Training
 from tests.datasets.photos import class_names, save, write_photos
 from tests.tiny import claimed, tiny_recipe, train_stages
 from tests.web.runs import search
@@ -102,22 +103,25 @@ def test_the_score_command_states_a_leak_where_it_is_given_photos(tmp_path, caps
     assert capsys.readouterr().err.count("For example, test/a/1.jpg is a copy of") == 2
 
 
-def test_a_run_begun_on_a_leaking_draw_is_refused_with_the_cause(tmp_path, monkeypatch):
-    root, recipe = tmp_path / "photos", tiny_recipe()
+def test_a_run_begun_on_a_leaking_draw_keeps_it_and_states_the_leak(tmp_path, monkeypatch):
+    root, recipe = tmp_path / "photos", tiny_recipe("stages.one.epochs=1", "search.score_untrained=false")
     for path in write_photos(root, class_names([5] * 4)):
         shutil.copy(path, path.replace(".jpg", " copy.jpg"))
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("arcray.ray_jobs.run.logged_session", lambda *_: nullcontext())
     with monkeypatch.context() as patch:  # 0.4.0 drew as if no photo could be read
         read = query_draw.read_marks
         patch.setattr(query_draw, "read_marks", lambda paths: read(pa.chunked_array([["absent"] * len(paths)])))
-        claimed(recipe, root, tmp_path / "old")
-    claimed(recipe, root, tmp_path / "new")
-    for name in ("old", "new"):
-        RunFolder(tmp_path / name).checkpoint("one", 1).mkdir()
-    claimed(recipe, root, tmp_path / "new")
-    training = Training(recipe, open_sets(root, 0), RunFolder(tmp_path / "old"), None)
-    for step in (training.check_folder, training.claim):  # only a bucket is checked before it is claimed
-        with pytest.raises(arcray.UserError, match=r"other training photos.*its drawn split leaked"):
-            step()
+        train_stages(claimed(recipe, root, tmp_path / "old").job)
+        claimed(recipe, root, tmp_path / "untrained")
+        (blind,) = open_sets(root, 0)
+    train_stages(claimed(recipe, root, tmp_path / "new").job)
+
+    (sound,) = sets = open_sets(root, 0)
+    assert sets_for(RunFolder(tmp_path / "old"), recipe, sets)[0].manifest.equals(blind.manifest)
+    assert sets_for(RunFolder(tmp_path / "untrained"), recipe, sets) == [sound]
+    assert arcray.run(recipe, root, out=tmp_path / "old").metrics["leaked"] > 0
+    assert arcray.run(recipe, root, out=tmp_path / "new").metrics["leaked"] == 0
 
 
 def test_a_run_records_the_data_that_it_trained_on(tmp_path):
