@@ -12,6 +12,7 @@ from arcray.core.storage import Location, PathLike
 from arcray.ray_jobs.shards import actor_shards
 from arcray.retrieval.arrays import encode, positions, text
 from arcray.retrieval.embeddings import open_together
+from arcray.retrieval.part_errors import restarting_after_updates
 from arcray.retrieval.recognition import NonLandmarks, predict
 from arcray.retrieval.rerank import VOTERS
 from arcray.retrieval.results import Predictions
@@ -30,6 +31,7 @@ class RecognitionResult:
     seconds: float
 
 
+@restarting_after_updates
 def recognize(
     queries: PathLike,
     train: PathLike,

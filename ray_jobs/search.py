@@ -20,6 +20,7 @@ from arcray.retrieval.ivf import has_gpu_build
 from arcray.retrieval.journal import journal
 from arcray.retrieval.mapped import Subset
 from arcray.retrieval.narrowing import NO_ROW, Narrowing, Where, values_of
+from arcray.retrieval.part_errors import restarting_after_updates
 from arcray.retrieval.results_writer import check_output, results_writer
 from arcray.retrieval.search import Searcher, check_search
 
@@ -84,6 +85,7 @@ def search(
     )[rerank]
 
 
+@restarting_after_updates
 def search_many(
     queries: PathLike,
     gallery: PathLike,

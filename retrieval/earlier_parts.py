@@ -15,6 +15,7 @@ from arcray.core.errors import UserError
 from arcray.core.storage import Location, atomic_file, concurrently
 from arcray.retrieval.arrays import Bools, Floats, Ints, positions, text
 from arcray.retrieval.files import open_parquet
+from arcray.retrieval.part_errors import reading
 from arcray.retrieval.part_files import STAMPS_PREFIX, Part
 
 _UNKNOWN = -2
@@ -126,7 +127,7 @@ class EarlierParts:
         vectors, rows = np.empty((len(images), dim), np.float32), self._rows[images]
         owners = np.searchsorted(self._starts, rows, "right") - 1
         for owner in np.unique(owners):
-            with open_parquet(self._files[owner]) as parquet:
+            with reading(self._files[owner]), open_parquet(self._files[owner]) as parquet:
                 sizes = (parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups))
                 edges, wanted = self._starts[owner] + np.cumsum([0, *sizes]), np.flatnonzero(owners == owner)
                 groups = np.searchsorted(edges, rows[wanted], "right") - 1

@@ -16,6 +16,7 @@ from arcray.core.storage import Location, PathLike, concurrently, locate, read_r
 from arcray.retrieval.arrays import Floats, Ints, check_ids, encode, examples, text
 from arcray.retrieval.files import open_parquet
 from arcray.retrieval.index_files import INDEX_FILE, TABLE, IndexVectors, read_index
+from arcray.retrieval.part_errors import check_present
 from arcray.retrieval.vectors import ParquetVectors, read_into
 
 META_FILE = "_meta.json"
@@ -163,6 +164,7 @@ def read_column(vectors: ParquetVectors | IndexVectors, name: str, kind: pa.Data
                     return pa.nulls(parquet.metadata.num_rows, kind)
                 return parquet.read([name])[name].cast(kind).combine_chunks()
         except (OSError, pa.ArrowException) as error:
+            check_present(file)
             raise UserError(f"Cannot read the column {name} of {file}: {error}") from error
 
     if isinstance(vectors, ParquetVectors):

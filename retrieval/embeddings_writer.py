@@ -29,6 +29,7 @@ from arcray.retrieval.arrays import Bools, Floats, Ints, check_ids, examples, po
 from arcray.retrieval.earlier_parts import EarlierParts, Stamps, images_in, stamps_name, write_stamps
 from arcray.retrieval.embeddings import META_FILE, SKIPPED_FILE, SKIPPED_KEY, Embeddings, open_embeddings
 from arcray.retrieval.files import open_parquet
+from arcray.retrieval.part_errors import reading
 from arcray.retrieval.part_files import (
     SOURCE_KEY,
     STALE_KEY,
@@ -63,7 +64,7 @@ def _job_of(record: dict[str, Any]) -> list[str]:
 
 
 def _read(file: Location, column: str) -> pa.ChunkedArray:
-    with open_parquet(file) as parquet:
+    with reading(file), open_parquet(file) as parquet:
         return parquet.read([column])[column]
 
 
@@ -368,6 +369,7 @@ class EmbeddingsWriter:
                 use_dictionary=False,
                 compression="none",
                 write_statistics=False,
+                write_page_checksum=True,
             )
         self._parts[part.start] = part
 

@@ -25,8 +25,9 @@ class Journal:
 
     def __init__(self, folder: Location, sets: Sequence[Embeddings], settings: object) -> None:
         self._folder, self._sets, self._asked = folder, sets, 0
-        self._inputs = _identity(sets)
-        self._job = fingerprint(_VERSION, self._inputs, settings)
+        self._versions = _versions(sets)
+        notes = [(each.meta.model, each.meta.inputs, each.vectors.counts, sets.index(each)) for each in sets]
+        self._job = fingerprint(_VERSION, list(self._versions.items()), notes, settings)
         self._stored = set()
         for name in list_files(folder):
             if name.startswith(self._job):
@@ -55,17 +56,23 @@ class Journal:
         return {name: self.answer(name, partial(lambda name: once()[name], name)) for name in names}
 
     def check_inputs(self) -> None:
-        """Shards may read their rows more than once, so a result is sound only if no file has changed."""
-        if _identity(self._sets) != self._inputs:
+        """Shards may read their rows more than once, so a result is sound only if no file has changed.
+
+        A file that an update has removed does no harm: all reads of it came before that, or one would have failed.
+        """
+        if not _versions(self._sets).items() <= self._versions.items():
             raise UserError("The embeddings changed while they were being searched. Run the command again.")
 
 
-def _identity(sets: Sequence[Embeddings]) -> str:
+def _versions(sets: Sequence[Embeddings]) -> dict[str, tuple[int, ...]]:
+    """The size and times of each file that is there."""
     files = [file for each in sets for file in each.vectors.files]
-    # A copy can bring its time of modification with it, but not its time of change.
-    changed = [file.stat().st_ctime_ns for file in files if isinstance(file, Path) and file.exists()]
-    notes = [(each.meta.model, each.meta.inputs, each.vectors.counts, sets.index(each)) for each in sets]
-    return fingerprint([str(file) for file in files], stat_many(files), changed, notes)
+    versions = {}
+    for file, stat in zip(files, stat_many(files), strict=True):
+        with suppress(FileNotFoundError):
+            if stat:  # a copy can bring its time of modification with it, but not its time of change
+                versions[str(file)] = (*stat, file.stat().st_ctime_ns if isinstance(file, Path) else 0)
+    return versions
 
 
 @contextmanager

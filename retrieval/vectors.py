@@ -14,6 +14,7 @@ from arcray.core.errors import UserError
 from arcray.core.storage import Location, concurrently
 from arcray.retrieval.arrays import Bools, Floats, examples
 from arcray.retrieval.files import open_parquet
+from arcray.retrieval.part_errors import reading
 
 BLOCK_VALUES = 2**20
 STREAMED_BYTES = 2**29
@@ -115,10 +116,8 @@ class ParquetVectors:
         for file, count in zip(self.files, self.counts, strict=True):
             low, high = max(start - first, 0), min(stop - first, count)
             if low < high:
-                try:
+                with reading(file):
                     yield from self._file_blocks(file, count, low, high)
-                except (OSError, pa.ArrowException) as error:
-                    raise UserError(f"Cannot read {file}: {error}") from error
             first += count
 
     def _file_blocks(self, file: Location, count: int, start: int, stop: int) -> Iterator[Floats]:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+import arcray
 from arcray.core.errors import UserError
 from arcray.core.fingerprint import fingerprint
 from arcray.core.storage import list_files
@@ -18,6 +19,8 @@ from arcray.datasets.sources import open_catalogue
 from arcray.ray_jobs.embed import _writer
 from arcray.retrieval import embeddings, part_files
 from arcray.retrieval.embeddings import open_embeddings
+from arcray.retrieval.shard import Shard
+from tests.retrieval.cases import results_of
 from tests.retrieval.test_embedding_again import MODEL, embed, photos, vector_of
 
 
@@ -200,3 +203,35 @@ def test_a_reader_that_a_swap_overtakes_opens_the_new_set(tmp_path, monkeypatch)
 
     monkeypatch.setattr(embeddings, "_parquet_files", overtaken)
     assert len(contents(out)) == 4
+
+
+@pytest.mark.parametrize(("step", "found"), [("load", 4), ("search", 3)])
+def test_a_search_that_a_swap_overtakes_gives_one_whole_set(tmp_path, monkeypatch, step, found):
+    images, out, queries = photos(tmp_path / "photos", range(3)), tmp_path / "out", tmp_path / "queries"
+    embed(images, out)
+    embed(photos(tmp_path / "asked", [9]), queries)
+    plain = getattr(Shard, step)
+
+    def overtaken(*args, **options):
+        if len(contents(out)) == 3:
+            embed(photos(images, [3]), out)
+        return plain(*args, **options)
+
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr(Shard, step, overtaken)
+    done = arcray.search(queries, out, out=tmp_path / "results.parquet")
+    assert [len(hits) for hits in results_of(done.path).values()] == [found]
+
+
+def test_a_damaged_part_is_refused_and_never_copied(tmp_path):
+    images, out = photos(tmp_path / "photos", range(3)), tmp_path / "out"
+    embed(images, out)
+    before, (part,) = contents(out), out.glob("part-*")
+    value = pq.read_table(part)["embedding"][1].values.to_numpy().tobytes()
+    part.write_bytes(part.read_bytes().replace(value, value[4:] + value[:4]))
+    for use in (lambda: contents(out), lambda: embed(photos(images, [3]), out)):
+        with pytest.raises(UserError, match=r"checksum.*delete it"):
+            use()
+    part.unlink()
+    embed(images, out)
+    assert before.items() < contents(out).items()
