@@ -210,10 +210,6 @@ def survey_images(table: pa.Table, *, each_file: bool = False) -> Survey:
     return Survey(places, photos, version, missing, stats[:, :2], stats[:, 2])
 
 
-def images_fingerprint(table: pa.Table) -> str:
-    return survey_images(table).fingerprint
-
-
 def _listed_in_buckets(paths: pa.ChunkedArray) -> NDArray[np.int64] | None:
     """The `_status` of each path's file, where that is in a bucket. None if none is."""
     remote = are_remote(paths)

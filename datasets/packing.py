@@ -4,6 +4,8 @@ import io
 import json
 import math
 import tarfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +21,8 @@ from arcray.datasets.blocks import Block
 from arcray.datasets.classes import Indices
 from arcray.datasets.decode import BadImage, decode, each_image, file_format
 from arcray.datasets.plan import image_seeds
-from arcray.datasets.references import Box, at_fault, in_span, with_box
+from arcray.datasets.reading import read_all
+from arcray.datasets.references import Box, at_fault, in_span, parse, with_box
 from arcray.datasets.resize import resize
 
 PARTS = "parts"
@@ -92,6 +95,17 @@ class ShardBlocks:
         with atomic_file(part_of(self.folder, shard)) as draft:
             pq.write_table(pa.table({"row": shard.rows, "path": paths, "reason": reasons}), draft)
         return {"row": shard.rows, "reason": np.array(reasons, dtype=object)}
+
+
+def find_replaced(sources: Sequence[str], stored: Sequence[str], short_side: int | None) -> str | None:
+    """The first of `sources` that would not now be packed as its `stored` copy is. Unreadable ones are passed over."""
+    for source, copy, now in zip(sources, read_all(stored), read_all(sources), strict=True):
+        if isinstance(copy, BadImage) or isinstance(now, BadImage) or now == copy:
+            continue
+        with suppress(BadImage):
+            if _prepare(now, parse(source).box, short_side).data != copy:
+                return source
+    return None
 
 
 def _add(archive: tarfile.TarFile, name: str, data: bytes) -> int:

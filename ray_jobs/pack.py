@@ -27,10 +27,11 @@ from arcray.core.storage import (
     remove_tree,
     write_record,
 )
-from arcray.datasets.manifest import Data, images_fingerprint
+from arcray.datasets.classes import Indices
+from arcray.datasets.manifest import Data, Survey, survey_images
 from arcray.datasets.pack_index import INDEX, RECORD, description, read_index
-from arcray.datasets.packing import PARTS, Shard, ShardBlocks, part_of, plan_shards
-from arcray.datasets.references import faults
+from arcray.datasets.packing import PARTS, Shard, ShardBlocks, find_replaced, part_of, plan_shards
+from arcray.datasets.references import faults, shown
 from arcray.datasets.row_groups import read_parquet
 from arcray.datasets.sources import open_data
 from arcray.datasets.splits import NO_DRAW
@@ -78,7 +79,8 @@ def pack(
     if len(manifest) > shard_images * _MOST_SHARDS:
         raise UserError(f"--shard-images {shard_images} would make over {_MOST_SHARDS:,} shards. Raise it.")
     shards, record = plan_shards(manifest["split"], shard_images), description(source)
-    record |= {"short_side": short_side, "shard_images": shard_images, "inputs": _inputs(source)}
+    survey = survey_images(manifest, each_file=True)
+    record |= {"short_side": short_side, "shard_images": shard_images, "inputs": _inputs(source, survey)}
     with output_folder(folder, RECORD):
         if not (folder / RECORD).exists():
             write_record(folder / RECORD, "pack", record)
@@ -96,6 +98,7 @@ def pack(
             _write_index(read_parquet(folder / INDEX), damaged, folder)
         remove_tree(folder / PARTS)
         index = read_index(folder)
+        _check_copies(ShardBlocks(manifest, shards, folder, short_side), index, survey)
         reasons = faults(index["path"])
         bad = list(
             zip(index["id"].filter(reasons.is_valid()).to_pylist(), reasons.drop_null().to_pylist(), strict=True)
@@ -112,12 +115,10 @@ def _open(data: PathLike) -> Data:
     return open_data(data, NO_DRAW) if lost_its_splits(found, data) else found
 
 
-def _inputs(source: Data) -> str:
+def _inputs(source: Data, survey: Survey) -> str:
     others = source.manifest.drop_columns(["id", "path", "label"])
     columns = [fingerprint(name, others[name].to_pylist()) for name in others.column_names]
-    return fingerprint(
-        images_fingerprint(source.manifest), columns, source.truth.read_bytes() if source.truth else None
-    )
+    return fingerprint(survey.fingerprint, columns, source.truth.read_bytes() if source.truth else None)
 
 
 def _damaged_shards(folder: Location, shards: list[Shard]) -> list[Shard]:
@@ -128,6 +129,25 @@ def _damaged_shards(folder: Location, shards: list[Shard]) -> list[Shard]:
     sizes = {name: stat.st_size for name, stat in list_files(folder, recursive=False).items()}
     found = [(shard, sizes.get(f"{shard.name}.tar", 0)) for shard in shards]
     return [shard for shard, size in found if size <= ends[shard.rows].max() or size % tarfile.RECORDSIZE]
+
+
+def _check_copies(blocks: ShardBlocks, index: pa.Table, survey: Survey) -> None:
+    """Refuse a pack if a photo was replaced under its old size and time, which its record cannot tell.
+
+    Only files whose change time is later than their shard's writing are read. A new owner or mode moves that time too.
+    """
+    assert survey.changed is not None
+    written = list_files(blocks.folder, recursive=False)
+    later = [each.rows[survey.changed[each.rows] > written[f"{each.name}.tar"].st_mtime_ns] for each in blocks.shards]
+
+    def replaced(rows: Indices) -> str | None:
+        sources, stored = ([table["path"][row].as_py() for row in rows.tolist()] for table in (blocks.images, index))
+        return find_replaced(sources, stored, blocks.short_side)
+
+    if path := next(filter(None, concurrently(replaced, later)), None):
+        raise UserError(
+            f"{blocks.folder} holds a pack of other images: {shown(path)} has been replaced. Choose another --out."
+        )
 
 
 def _write_shards(blocks: ShardBlocks, compute: Compute) -> None:

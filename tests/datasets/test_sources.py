@@ -10,7 +10,7 @@ import pytest
 
 from arcray.core.errors import UserError
 from arcray.datasets.demo import DEMO_PHOTOS
-from arcray.datasets.manifest import image_table, images_fingerprint, survey_images
+from arcray.datasets.manifest import image_table, survey_images
 from arcray.datasets.references import parse
 from arcray.datasets.sources import open_data, open_images, open_sets
 from tests.datasets.photos import class_names, write_photos
@@ -208,6 +208,10 @@ def test_gldv2_in_its_archives_and_without_train(tmp_path):
 def test_fingerprint_follows_labels_and_files(tmp_path):
     first, second = write_photos(tmp_path, ["a/1.jpg", "b/1.jpg"])
     images = open_images(tmp_path)
+
+    def images_fingerprint(table):
+        return survey_images(table).fingerprint
+
     seen = [images_fingerprint(images), images_fingerprint(images.set_column(2, "label", pa.array(["a", "a"])))]
     assert images_fingerprint(pa.concat_tables([images.slice(0, 1), images.slice(1)])) == seen[0]
     os.utime(first, (1, 1))

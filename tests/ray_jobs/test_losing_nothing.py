@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -204,6 +205,22 @@ def test_a_photo_replaced_under_its_size_and_time_is_seen_by_a_run(shop):
     arcray.run(RECIPE, data, out=out)
     vectors = open_embeddings(out / "embeddings/gallery").read()
     np.testing.assert_allclose(vectors[0], vectors[-1], atol=1e-5)
+
+
+@pytest.mark.parametrize("short_side", [None, 32])
+def test_a_photo_replaced_under_its_size_and_time_is_seen_by_a_pack(photos, tmp_path, short_side):
+    data = shutil.copytree(photos / "test", tmp_path / "photos")
+    first, *_, last = sorted(data.glob("*/*"))
+    swap = swap_unseen(first, last)
+    pack = partial(arcray.data.pack, data, out=tmp_path / "pack", short_side=short_side)
+    before = visible(pack().path)
+    time.sleep(0.02)  # the system's clock for files ticks this slowly
+    first.chmod(0o600)
+    pack()
+    swap()
+    with pytest.raises(UserError, match=f"{first.name} has been replaced"):
+        pack()
+    assert visible(tmp_path / "pack") == before
 
 
 def test_a_photo_replaced_under_its_size_and_time_misses_the_feature_cache(photos, tmp_path, monkeypatch):
