@@ -67,7 +67,7 @@ class Journal:
 def _versions(sets: Sequence[Embeddings]) -> dict[str, tuple[int, ...]]:
     """The size and times of each file that is there."""
     files = [file for each in sets for file in each.vectors.files]
-    versions = {}
+    versions: dict[str, tuple[int, ...]] = {}
     for file, stat in zip(files, stat_many(files), strict=True):
         with suppress(FileNotFoundError):
             if stat:  # a copy can bring its time of modification with it, but not its time of change
