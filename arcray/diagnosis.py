@@ -40,7 +40,6 @@ class Check:
 @dataclass(frozen=True)
 class Diagnosis:
     machine: dict[str, str]
-    """It holds no host name, user name or path, so that it can go into a public bug report."""
     checks: list[Check]
     ok: bool
 

@@ -24,7 +24,7 @@ from arcray.inference.device_jpeg import DeviceDecoder
 from arcray.inference.embedder import from_network
 from arcray.models.acceleration import can_compile
 from arcray.models.head import MarginHead
-from arcray.models.network import Network, build_network
+from arcray.models.network import Network, at_size, build_network
 from arcray.models.transfer import to_device
 from arcray.recipes.schema import Geometry, Loss, Model, Runtime, Stage
 from arcray.retrieval.rerank import Votes
@@ -37,6 +37,7 @@ _DOLG = Model(backbone="timm:tf_efficientnet_b0", pooling="dolg", dolg_width=64,
 _SWIN = Model(backbone="timm:swin_tiny_patch4_window7_224", pooling="mean", drop_path=0.1), 112
 _VIT = Model(backbone="timm:vit_tiny_patch16_224", pooling="token", neck="linear", drop_path=0.1), 160
 _BATCH, _CLASSES = 16, 100
+_LARGEST_FITTED_SIZE = 192  # statistics are fitted on the CPU
 
 
 class NotHere(Exception):
@@ -82,10 +83,11 @@ def _training(config: Model, size: int, device: torch.device) -> str:
     return f"{FORM_NAMES[step.choice.form]}; the largest error is {step.choice.closest_call:.0%} of its bound"
 
 
-def _embedding(config: Model, size: int, device: torch.device) -> str:
-    embedder, notices = from_network(sample_network(config, size)), list[str]()
+def check_embedding(config: Model, size: int, device: torch.device, images: int = _BATCH) -> str:
+    network = at_size(sample_network(config, min(size, _LARGEST_FITTED_SIZE)), size)
+    embedder, notices = from_network(network), list[str]()
     embedder.prepare(device, compiled=device.type == "cuda" and can_compile(device), tell=notices.append)
-    embedder.embed({size: sample_images(_BATCH, size)})
+    embedder.embed({size: sample_images(images, size)})
     if notices:
         raise Mismatch(" ".join(notices))
     runner = embedder.runner
@@ -130,9 +132,9 @@ CHECKS: dict[str, Callable[[torch.device], str]] = {
     "training Swin-T": partial(_training, *_SWIN),
     "training DOLG-B0": partial(_training, *_DOLG),
     "training ViT-Ti": partial(_training, *_VIT),
-    "embedding Swin-T": partial(_embedding, *_SWIN),
-    "embedding DOLG-B0": partial(_embedding, *_DOLG),
-    "embedding ViT-Ti": partial(_embedding, *_VIT),
+    "embedding Swin-T": partial(check_embedding, *_SWIN),
+    "embedding DOLG-B0": partial(check_embedding, *_DOLG),
+    "embedding ViT-Ti": partial(check_embedding, *_VIT),
     "JPEG decoding": _jpeg_decoding,
     "search": _search,
 }

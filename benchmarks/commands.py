@@ -47,4 +47,5 @@ def command(
         raise RuntimeError(f"{words[0]} {job} failed:\n{done.stderr}")
     print(*re.findall(r".*steps down.*\n", done.stderr), sep="", end="")  # it is then not the fast path's rate
     sustained = re.findall(r"([\d,.]+) images/s", done.stdout + done.stderr)[-1]
-    return Measured(photos / seconds, sustained=float(sustained.replace(",", "")))
+    checking = sum(map(float, re.findall(r"checked in ([\d.]+) s", done.stderr)))
+    return Measured(photos / seconds, sustained=float(sustained.replace(",", "")), check_seconds=checking)

@@ -34,6 +34,8 @@ class Measured:
     """Peak GPU memory."""
     sustained: float | None = None
     """A command's rate once it is under way."""
+    check_seconds: float = 0.0
+    """What a command spent on comparing its fast form with the plain one."""
 
 
 def finish() -> None:

@@ -20,7 +20,9 @@ import torch
 
 from benchmarks.proof_steps import STEPS, VERDICT_MARK
 
-_CORES_FOR_A_STEP, _BYTES_FOR_A_STEP = 2, 10 * 2**30
+_CORES_FOR_A_STEP = 2
+_GIB_FOR_THE_FIRST_STEP, _GIB_FOR_ANOTHER = 20, 8
+_GOAL_SECONDS = 480
 _SETTINGS = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "ARCRAY_FAST_PATHS": "on", "RAY_ADDRESS": ""}
 _SHARING = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "OMP_NUM_THREADS": "2"}  # or each step would take every core
 _REHEARSAL = {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}  # on CPUs, compiling would take minutes
@@ -35,13 +37,17 @@ class Proof:
         self._started, self._lock = time.monotonic(), threading.Lock()
         self.verdicts: list[dict[str, object]] = []
 
+    @property
+    def seconds(self) -> int:
+        return round(time.monotonic() - self._started)
+
     def run(self, name: str) -> None:
         started = time.monotonic()
         status, detail = self._outcome(name)
         now = time.monotonic()
         with self._lock:
             self.verdicts.append({"step": name, "status": status, "seconds": round(now - started), "detail": detail})
-            record = {"machine": self._machine, "seconds": round(now - self._started), "steps": self.verdicts}
+            record = {"machine": self._machine, "seconds": self.seconds, "steps": self.verdicts}
             (self._folder / "verdicts.json").write_text(json.dumps(record, indent=2) + "\n")
             print(f"{status:<10}{name:<18}{now - started:>4.0f} s  {detail}", flush=True)
 
@@ -81,7 +87,10 @@ def main() -> None:
     if not arguments.tiny and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU here. --tiny rehearses the same steps on CPUs")
     cores, card = os.cpu_count() or 1, None if arguments.tiny else torch.cuda.get_device_properties()
-    at_once = max(1, min(cores // _CORES_FOR_A_STEP, card.total_memory // _BYTES_FOR_A_STEP if card else cores))
+    fitting = 1 + (card.total_memory // 2**30 - _GIB_FOR_THE_FIRST_STEP) // _GIB_FOR_ANOTHER if card else cores
+    if card and (card.major < 8 or fitting < 1):
+        parser.error(f"it needs 20 GiB and Ampere or later, which the {card.name} lacks. `arcray doctor` tests any GPU")
+    at_once = max(1, min(cores // _CORES_FOR_A_STEP, fitting))
     machine = f"{card.name if card else 'no GPU'}, {cores} cores, torch {torch.__version__}"
     print(f"{machine}; {at_once} step(s) at a time. Logs and verdicts: {arguments.out}", flush=True)
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -92,7 +101,9 @@ def main() -> None:
     for name in chosen:
         if STEPS[name].timed:  # with the machine to itself
             proof.run(name)
-    sys.exit(any(verdict["status"] != "passed" for verdict in proof.verdicts))
+    passed = sum(verdict["status"] == "passed" for verdict in proof.verdicts)
+    print(f"{passed} of {len(chosen)} steps passed, in {proof.seconds} s (the goal for all is {_GOAL_SECONDS} s).")
+    sys.exit(passed < len(chosen))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import psutil
 import pyarrow.parquet as pq
 
 import arcray
+from arcray.datasets.blocks import BLOCK_BYTES
 from arcray.datasets.demo import DEMO_PHOTOS
 from arcray.recipes.schema import Model, Recipe, Runtime, Search, Stage
 from arcray.retrieval.embeddings import open_embeddings
@@ -92,9 +93,11 @@ def whole_run(sizes: Sizes, folder: Path) -> str:
     losses = _losses(run)
     assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
     queries, gallery = (open_embeddings(run / "embeddings" / name) for name in ("queries", "gallery"))
-    plain = arcray.load(run, precision="fp32").embed(sorted((DEMO_PHOTOS / "test").glob("*/*.jpg"))[:8])
-    cosine = (plain @ queries.read().T).max(1).min()
-    assert cosine > 0.98, f"a stored vector has a cosine of {cosine:.3f} to fp32's"
+    photos = [DEMO_PHOTOS / name for name in queries.ids.to_pylist()[::16]]
+    plain = arcray.load(run, precision="fp32").embed(photos)
+    # So brief a training leaves all vectors close together, so the error is measured against their spread.
+    error = np.linalg.norm(queries.read()[::16] - plain) / np.linalg.norm(plain - plain.mean(0))
+    assert error < 0.5, f"the stored vectors are {error:.0%} of their spread from fp32's"
     results = next(filter(Path.exists, [run / "results-before-rerank.parquet", run / "results.parquet"]))
     scores = pq.read_table(results)["score"].to_numpy().reshape(queries.count, -1)
     wanted = -np.sort(-queries.read() @ gallery.read().T)[:, : scores.shape[1]]
@@ -102,7 +105,7 @@ def whole_run(sizes: Sizes, folder: Path) -> str:
     searched = "CPUs" if sizes.device == "cpu" or "Searching on CPUs" in output else "GPU"
     return (
         f"trained on {form[1]} (checked in {form[2]}), loss {losses[0]:.2f} to {losses[-1]:.2f}; "
-        f"vectors at a cosine of {cosine:.4f} to fp32 or more; exact search on the {searched}"
+        f"vectors within {error:.1%} of their spread of fp32's; exact search on the {searched}"
     )
 
 
@@ -146,10 +149,14 @@ def tests(words: list[str], sizes: Sizes, folder: Path) -> str:
 
 def full_size_embedding(sizes: Sizes, folder: Path) -> str:
     """It also compiles what `embed_rate` times."""
-    from benchmarks.compute import embed_work
+    from arcray.self_checks import NotHere, check_embedding
+    from benchmarks.compute import DEVICE
 
-    embed_work(sizes.dolg, sizes.embedding, ours=True)[1]()
-    return f"{sizes.dolg.backbone} with DOLG at {sizes.embedding.size} px agrees with fp32"
+    size = sizes.embedding.size
+    try:
+        return check_embedding(sizes.dolg, size, DEVICE, images=min(BLOCK_BYTES // (3 * size**2), 128))
+    except NotHere as reason:  # in a rehearsal, on CPUs without bf16
+        return str(reason)
 
 
 def _share_of(bare: float, sustained: float | None) -> str:
@@ -161,12 +168,17 @@ def _share_of(bare: float, sustained: float | None) -> str:
 
 def train_rate(sizes: Sizes, folder: Path) -> str:
     from arcray.models.gpu import release_gpu_memory
+    from arcray.training.loop import STEPS_THAT_REPAY_COMPILING
     from benchmarks import commands, compute
 
     bare = compute.step(sizes.dolg, sizes.training, sizes.classes, ours=True).rate
     release_gpu_memory()
     whole = commands.command("train", sizes.dolg, sizes.training, sizes.trained_photos, sizes.classes, ours=True)
-    return _share_of(bare, whole.sustained)
+    shortest_compiled_stage = STEPS_THAT_REPAY_COMPILING * sizes.training.batch_size / bare
+    return (
+        f"{_share_of(bare, whole.sustained)}; the checks and the capture took {whole.check_seconds:.1f} s, "
+        f"or {whole.check_seconds / shortest_compiled_stage:.1%} of the shortest stage that is compiled (goal 2%)"
+    )
 
 
 def embed_rate(sizes: Sizes, folder: Path) -> str:

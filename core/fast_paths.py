@@ -1,6 +1,7 @@
 """The fast paths' common terms: their forms, the switch that turns them all off, and how a failed one is reported."""
 
 import os
+import re
 from typing import Literal, get_args
 
 from arcray.core.errors import check_choice
@@ -48,7 +49,8 @@ def resolve_precision(precision: Precision) -> Precision:
 
 def describe_failure(error: BaseException) -> str:
     """One line on why a fast path failed."""
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    joined = re.sub(r":\s*\n\s*", ": ", str(error).strip())  # torch.compile gives its reason on the next line
+    first_line = joined.partition("\n")[0].rstrip(".")
     cause = first_line if isinstance(error, Mismatch) else f"{type(error).__name__}: {first_line}"
     return cause[:_LONGEST_CAUSE]
 

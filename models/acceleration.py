@@ -66,15 +66,18 @@ def accelerate_training(network: Network, *, kernels: bool) -> Network:
     return fast
 
 
-def accelerate_inference(network: Network, form: Form) -> Network:
-    """Return a twin of an eval-mode network on its device, in `form` and with BatchNorm folded. It can only embed."""
+def accelerate_inference(network: Network, form: Form, cnn_dtype: torch.dtype) -> Network:
+    """Return a twin of an eval-mode network on its device, in `form` and with BatchNorm folded. It can only embed.
+
+    `cnn_dtype` is the type in which the kernels compute an EfficientNet's blocks.
+    """
     fast = twin(network)
     fused: set[nn.Module] = set()
     if form == "kernels":
         from arcray.models.kernels.mbconv_inference import fuse_for_inference
         from arcray.models.kernels.window_attention import fuse_window_attention
 
-        fused = fuse_for_inference(fast, torch.float16)
+        fused = fuse_for_inference(fast, cnn_dtype)
         fuse_window_attention(fast)
     fold_batch_norm(fast)
     if form != "eager":

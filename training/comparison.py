@@ -140,6 +140,8 @@ class Pair:
         fast = run_passes(self.fast, self.owner, self.inputs, self.dtype)
         with gpu_settings(device, tf32=tf32):
             plain = run_passes(self.plain, self.owner, self.inputs, self.dtype)
+        # Compiled dropout draws other numbers than eager dropout. So must these two, for the noise to include that.
+        torch.rand((), device=device)
         with gpu_settings(device, tf32=False):
             exact = run_passes(self.plain, self.owner, tree_map_only(Tensor, _widened, self.inputs), None)
         return check_results(self.name, fast, plain, exact)

@@ -29,7 +29,7 @@ from arcray.training.validation import Validator, rerank_stage
 # Reading the tallies makes the host wait for the device, so it happens once in this many quick steps. A preemption
 # notice is seen only then, so slow steps are counted by the clock.
 _QUICK_STEPS_BETWEEN_REPORTS, _SECONDS_BETWEEN_REPORTS = 25, 10
-_STEPS_THAT_REPAY_COMPILING = 2000
+STEPS_THAT_REPAY_COMPILING = 2000
 MAX_SKIPPED_STEPS = 3
 """Non-finite steps that stop the run, unless a whole report passes without one in between."""
 
@@ -71,7 +71,7 @@ class StageLoop:
 
     def _fastest_form(self) -> Form:
         device, setting = self._worker.device, self._job.recipe.runtime.compile
-        long = self._name not in self._job.features and self._steps >= _STEPS_THAT_REPAY_COMPILING
+        long = self._name not in self._job.features and self._steps >= STEPS_THAT_REPAY_COMPILING
         repays = device.type == "cuda" and long and can_compile(device)
         if setting == "always" or (setting == "auto" and repays):
             return self._job.fastest.get(self._name, "graphs")
@@ -106,7 +106,7 @@ class StageLoop:
                     self._share_statistics()
                 # The checkpoint comes first, so that a failure in validation costs no training.
                 if state.step < self._steps or self._validator.has_work:
-                    self._saver.follow(needs, state, epoch_ended=epoch_ended)
+                    self._saver.follow(needs, state, epoch_ended=epoch_ended, validates=self._validator.has_work)
                 if epoch_ended:
                     self._end_epoch()
                 window = _Window()

@@ -15,6 +15,7 @@ from arcray.training.job import Job, Note, Notice, Worker
 from arcray.training.step import TrainStep
 
 _LAST_WRITE_SECONDS = 60
+_WORTH_SECURING_SECONDS = 60  # less training than this is quicker to repeat than to wait for in every epoch
 
 
 class Regroup(ArcrayError):
@@ -25,7 +26,7 @@ class Regroup(ArcrayError):
 class Need:
     """One worker's view of whether to write a checkpoint now."""
 
-    overdue: bool
+    unsaved_seconds: float
     writing: bool
     notice: Notice | None
 
@@ -54,14 +55,19 @@ class Saver:
         writing = self._writer.is_alive()
         if not writing:
             self._wait()
-        overdue = time.monotonic() - self._saved_at > 60 * self._job.recipe.runtime.checkpoint_minutes
-        return Need(overdue, writing, self._worker.notice())
+        return Need(time.monotonic() - self._saved_at, writing, self._worker.notice())
 
-    def follow(self, needs: Sequence[Need], state: StageState, *, epoch_ended: bool) -> None:
-        """Act on all the workers' needs. An epoch's checkpoint is put off while the last is still being written."""
+    def follow(self, needs: Sequence[Need], state: StageState, *, epoch_ended: bool, validates: bool) -> None:
+        """Act on all the workers' needs. An epoch's checkpoint is put off while the last is still being written.
+
+        If the stage `validates`, a long epoch's is whole before this returns, since validation could end the process.
+        """
+        unsaved = max(need.unsaved_seconds for need in needs)
+        overdue = unsaved > 60 * self._job.recipe.runtime.checkpoint_minutes
+        secures = epoch_ended and validates and unsaved > _WORTH_SECURING_SECONDS
         notices = {need.notice for need in needs} - {None}
         self._owed |= epoch_ended
-        if notices or any(need.overdue for need in needs) or (self._owed and not any(need.writing for need in needs)):
+        if notices or overdue or secures or (self._owed and not any(need.writing for need in needs)):
             self._wait()
             path = self._job.folder.checkpoint(self._name, state.step)
             snapshot = snapshot_checkpoint(path, self._step, self._labels, state, final=False)
@@ -70,9 +76,10 @@ class Saver:
             self._saved_at, self._owed = time.monotonic(), False
         if "preemption" in notices:
             self._worker.report(Note(f"A node is about to be taken away, so step {state.step:,} gets a checkpoint."))
-        if "more workers" in notices:
+        if secures or "more workers" in notices:
             self._wait()
             collectives.barrier()  # the first worker to leave takes the others with it
+        if "more workers" in notices:
             raise Regroup
 
     def finish(self, state: StageState) -> None:

@@ -51,11 +51,12 @@ class _StatisticsGuard:
 
 def _possible_forms(network: Network, stage: Stage, device: torch.device, dtype: torch.dtype | None) -> list[Form]:
     """The fast forms that suit this stage and device, fastest first."""
+    if any(isinstance(module, nn.SyncBatchNorm) for module in network.modules()):
+        return []  # its layers are collectives, in which the others would wait for a worker whose fast form failed
     parameters = list(network.parameters())
     capturable = (
         device.type == "cuda"
         and not stage.activation_checkpointing
-        and not any(isinstance(module, nn.SyncBatchNorm) for module in network.modules())
         and any(parameter.requires_grad for parameter in parameters)
         and sum(parameter.numel() for parameter in parameters) <= _MOST_GRAPHED_PARAMETERS
     )

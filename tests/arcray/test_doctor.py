@@ -11,8 +11,8 @@ from arcray.inference import forms
 def test_a_fast_path_that_disagrees_is_named_and_fails_the_command(monkeypatch):
     usual = forms.accelerate_inference
 
-    def spoil(network, form):
-        fast = usual(network, form)
+    def spoil(*arguments):
+        fast = usual(*arguments)
         fast.pooling.register_forward_hook(lambda layer, inputs, output: -output)
         return fast
 

@@ -166,6 +166,8 @@ def test_a_dead_drivers_worker_adds_nothing_to_the_next_job(
     old, publish = replace(old, turn=old.folder.new_turn()), checkpoint.publish_folder
     with monkeypatch.context() as patch, pytest.raises((TakenOverError, FileNotFoundError)):
         if overtaken == "as it publishes":
+            # Both jobs are in this process, so the old one must not step, and seed torch, while the new one starts.
+            patch.setattr("arcray.training.saver._WORTH_SECURING_SECONDS", 0)
             patch.setattr(
                 checkpoint, "publish_folder", lambda *args: (claimed(RECIPE, photos, tmp_path), publish(*args))
             )

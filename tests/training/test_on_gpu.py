@@ -10,6 +10,7 @@ import torch
 
 import arcray
 from arcray.models import collectives
+from arcray.models.acceleration import has_kernels
 from arcray.models.head import MarginHead
 from arcray.recipes.schema import Loss, Model, Runtime, Stage
 from arcray.self_checks import sample_images, sample_network
@@ -19,9 +20,9 @@ from tests.models.tiny import B0, CLIP, SWIN, VIT, register_clip
 from tests.tiny import tiny_recipe
 from tests.workers import on_workers
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 DEVICE = torch.device("cuda", 0)
+pytestmark = pytest.mark.skipif(not (torch.cuda.is_available() and has_kernels(DEVICE)), reason="needs a recent GPU")
+
 BATCH, STEPS, CLASSES = 16, 6, 10
 LOSS = Loss(scale=16.0, sub_centers=1)  # which of several centres is the nearest would turn on rounding
 NETWORKS = {

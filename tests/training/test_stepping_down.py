@@ -10,10 +10,11 @@ from arcray.core.fast_paths import Mismatch
 from arcray.models import collectives
 from arcray.models.acceleration import accelerate_training
 from arcray.models.head import MarginHead
+from arcray.recipes.schema import Stage
 from arcray.training import comparison, step
 from arcray.training.job import Activity, Note
 from tests import faulty
-from tests.models.tiny import CNN, make, pixels
+from tests.models.tiny import CNN, VIT, make, pixels
 from tests.tiny import WITH_BATCH_NORM, claimed, learnt, tiny_recipe, train_stages
 from tests.workers import on_workers
 
@@ -121,6 +122,23 @@ def test_stochastic_depth_is_no_mismatch_and_is_on_again_afterwards(uncompiled):
     assert max(check_blocks(make(CNN, drop_path=0.5), twins.append)) < 0.01
     kept = [buffer.item() for name, buffer in twins[0].named_buffers() if name.endswith("kept")]
     assert kept and max(kept) < 1
+
+
+def test_dropout_that_draws_other_numbers_is_no_mismatch(monkeypatch):
+    def draws_first(function, **_):
+        return lambda *args, **kwargs: (torch.rand(5), function(*args, **kwargs))[1]
+
+    monkeypatch.setattr(torch, "compile", draws_first)
+    network = make(VIT, pooling="token")
+    for block in network.backbone.body.blocks:
+        block.mlp.drop2.p = 0.3
+    assert 0.1 < max(check_blocks(network)) < 1
+
+
+def test_synchronised_batch_norm_gets_no_fast_form():
+    network, settings = make(CNN), (Stage(), torch.device("cpu"), None)
+    assert step._possible_forms(network, *settings) == ["compile"]
+    assert step._possible_forms(nn.SyncBatchNorm.convert_sync_batchnorm(network), *settings) == []
 
 
 def test_wrong_running_statistics_are_a_mismatch(uncompiled):

@@ -10,8 +10,8 @@ import torch
 from arcray.models import collectives
 from arcray.retrieval.search import rank
 from arcray.retrieval.vectors import normalise
-from arcray.training import validation
-from arcray.training.checkpoint import read_state
+from arcray.training import saver, validation
+from arcray.training.checkpoint import Snapshot, read_state
 from arcray.training.job import StageOpened, StepsDone
 from tests.tiny import Interrupted, claimed, learnt, tiny_recipe, train_stages
 from tests.workers import on_workers
@@ -34,18 +34,27 @@ def test_a_failure_in_validation_loses_no_step_and_no_score(photos, tmp_path, wh
         calls.append(failing)
         if len(calls) == call:
             raise Interrupted
-        while not job.folder.checkpoints("one"):  # or the next epoch's would be put off
-            time.sleep(0.05)
-        time.sleep(0.2)
         return usual(validator)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(validation.Validator, failing, fail)
+        patch.setattr(saver, "_WORTH_SECURING_SECONDS", 0)
         train_stages(job)
     opened = next(event for event in train_stages(job) if isinstance(event, StageOpened))
     assert opened.step == opened.steps * epochs_kept // 2
     assert read_state(job.folder.stage("one")) == read_state(whole)
     torch.testing.assert_close(learnt(job.folder.stage("one")), learnt(whole), atol=0, rtol=0)
+
+
+def test_a_long_epochs_checkpoint_is_whole_before_validation_starts(photos, tmp_path, monkeypatch):
+    job, found, write = claimed(tiny_recipe(), photos, tmp_path).job, [], Snapshot.write
+    monkeypatch.setattr(saver, "_WORTH_SECURING_SECONDS", 0)
+    monkeypatch.setattr(Snapshot, "write", lambda *args, **kwargs: time.sleep(0.5) or write(*args, **kwargs))
+    monkeypatch.setattr(
+        validation.Validator, "scores", lambda _: found.append(len(job.folder.checkpoints("one"))) or {}
+    )
+    train_stages(job)
+    assert found == [1, 2]
 
 
 def test_a_stage_can_go_on_without_validation(photos, tmp_path, whole, monkeypatch):
