@@ -24,7 +24,8 @@ from arcray.models.head import MarginHead
 from arcray.models.network import Network
 
 _NOISE_FACTOR = 3.0
-_TOLERANCE = 0.02
+# Of a tensor's size. Sound bf16 forms round at other points than the plain one: by up to 7% where it errs by under 1%.
+_FP32_TOLERANCE, _HALF_TOLERANCE = 0.02, 0.1
 # Some gradients are zero but for rounding, as of a bias before BatchNorm. They are judged on their neighbours' scale.
 _LEAST_SHARE_OF_TYPICAL = 0.25
 _FEWEST_VALUES = 4  # with fewer, a tensor's size and its noise are both a matter of chance
@@ -99,8 +100,9 @@ def _rms(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float32)) / math.sqrt(max(tensor.numel(), 1))
 
 
-def check_results(where: str, fast: Results, plain: Results, exact: Results) -> float:
+def check_results(where: str, fast: Results, plain: Results, exact: Results, *, half_precision: bool) -> float:
     """Raise Mismatch if `fast` is much further from `exact` than `plain` is. Return the largest share of a bound."""
+    tolerance = _HALF_TOLERANCE if half_precision else _FP32_TOLERANCE
     closest_call = 0.0
     for kind, tensors in exact.items():
         sizes = {name: _rms(tensor) for name, tensor in tensors.items()}
@@ -112,7 +114,7 @@ def check_results(where: str, fast: Results, plain: Results, exact: Results) -> 
             if wanted.numel() < _FEWEST_VALUES:
                 scale = max(sizes.values())
             error = _rms(found - wanted)
-            allowed = _NOISE_FACTOR * _rms(plain[kind][name] - wanted) + _TOLERANCE * scale
+            allowed = _NOISE_FACTOR * _rms(plain[kind][name] - wanted) + tolerance * scale
             if not error <= allowed:  # NaN fails too
                 raise Mismatch(f"in {where}, the {kind} {name} is off by {error:.2g}, where {allowed:.2g} is allowed")
             closest_call = max(closest_call, error / allowed if error else 0.0)
@@ -144,7 +146,7 @@ class Pair:
         torch.rand((), device=device)
         with gpu_settings(device, tf32=False):
             exact = run_passes(self.plain, self.owner, tree_map_only(Tensor, _widened, self.inputs), None)
-        return check_results(self.name, fast, plain, exact)
+        return check_results(self.name, fast, plain, exact, half_precision=self.dtype is not None)
 
 
 def block_pairs(fast: Network, plain: Network, forward: Callable[[], Tensor], dtype: torch.dtype | None) -> list[Pair]:

@@ -90,4 +90,4 @@ def graphed(module: nn.Module, example: Tensor, *, accumulates: bool) -> tuple[G
         # On other values, so that the comparison notices any that the graphs hold fixed.
         graphs = Graphed(module, example.flip(0, 1), stream, accumulates=accumulates)
     replayed = run_passes(graphs, module, inputs, None)
-    return graphs, check_results("the graphs' replay", replayed, second, first)
+    return graphs, check_results("the graphs' replay", replayed, second, first, half_precision=True)

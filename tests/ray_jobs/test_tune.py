@@ -28,7 +28,9 @@ def reserved_cpus():
 
 
 def stamps(*folders):
-    return {path: path.stat().st_mtime_ns for folder in folders for path in folder.rglob("*") if path.is_file()}
+    """Without the feature cache's marks of use, which each reader renews."""
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.name != "used"]
+    return {path: path.stat().st_mtime_ns for path in files}
 
 
 def logged(out, number, stage, name):
