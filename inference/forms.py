@@ -49,7 +49,8 @@ class Runner:
 
 @torch.inference_mode(False)  # so that the weights that it makes are ordinary tensors
 def _in_form(plain: Descriptor, form: Form, device: torch.device, precision: Precision) -> Runner:
-    fast, cnn_dtype = twin(plain), torch.bfloat16 if precision == "bf16" else torch.float16
+    fast = twin(plain)
+    cnn_dtype = torch.bfloat16 if precision == "bf16" else torch.float16
     for leaf in leaves(fast):
         leaf.autocast = autocast_dtype(device, leaf.network, training=False, precision=precision)
         possible: Form = "compile" if form == "kernels" and not leaf.autocast else form

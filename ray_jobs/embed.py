@@ -48,9 +48,8 @@ def embed(
     embedder, source = open_model(model, size=size, scales=scales), source_of(images)
     origin = " ".join(filter(None, [str(source.path), source.part, source.options.get("sheet")]))
     sets = {folder: table}
-    return embed_sets(embedder, sets, compute, "Embedding", precision, origin=origin, allow_removal=allow_removal)[
-        folder
-    ]
+    finished = embed_sets(embedder, sets, compute, "Embedding", precision, origin=origin, allow_removal=allow_removal)
+    return finished[folder]
 
 
 def embed_sets(

@@ -108,9 +108,8 @@ def decoded(sources: Sequence[Blocks], numbers: range, *, consumers: int = 1) ->
 
 def mapped(dataset: ray.data.Dataset, work: Any, **options: Any) -> ray.data.Dataset:
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "`ray_remote_args"
-        )  # retries, restarts and names have no parameter of their own
+        # Ray deprecates the only options that set retries, restarts and actors' names.
+        warnings.filterwarnings("ignore", "`ray_remote_args")
         return dataset.map_batches(work, **options)
 
 

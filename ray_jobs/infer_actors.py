@@ -84,7 +84,8 @@ def _batches(
     placement, blocks = as_it_is_now(cluster, 1).place_movable(), sum(map(len, sources))
     most = cluster.place().count if cluster.on_gpu else placement.count  # lost GPUs are taken back when they return
     calls = CALLS_AT_ONCE if cluster.on_gpu else 1
-    pixels, pool = decoded(sources, range(blocks)), f"embedder-{uuid.uuid4().hex}"
+    pool = f"embedder-{uuid.uuid4().hex}"  # the start of each actor's name
+    pixels = decoded(sources, range(blocks))
     pixels.context.wait_for_min_actors_s = math.ceil(cluster.patience)
     vectors = mapped(
         pixels,
@@ -111,7 +112,10 @@ def _batches(
 
 
 def _kill_actors(pool: str) -> None:
-    """Ray Data only drops its handles. An error or a block that still refers to an actor would keep its GPU taken."""
+    """Kill the actors whose names start with `pool`.
+
+    Ray Data only drops its handles, so an error or a block that still refers to an actor would keep its GPU taken.
+    """
     for name in ray.util.list_named_actors():
         if name.startswith(pool):
             with suppress(ValueError):  # it has ended meanwhile

@@ -60,7 +60,7 @@ class Saver:
     def follow(self, needs: Sequence[Need], state: StageState, *, epoch_ended: bool, validates: bool) -> None:
         """Act on all the workers' needs. An epoch's checkpoint is put off while the last is still being written.
 
-        If the stage `validates`, a long epoch's is whole before this returns, since validation could end the process.
+        If the stage `validates` and much training is unsaved, wait for the write: validation could end the process.
         """
         unsaved = max(need.unsaved_seconds for need in needs)
         overdue = unsaved > 60 * self._job.recipe.runtime.checkpoint_minutes
